@@ -1,0 +1,66 @@
+"""Pluggable quantization backends for PyTorch and transformers.
+
+Names are imported on first use, so that ``import qbackends`` does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import (
+    BackendError,
+    CalibrationError,
+    CheckpointError,
+    Error,
+    InputError,
+    QuantWarning,
+    UsageError,
+    WeightError,
+)
+from .hookspecs import hookimpl
+from .scheme import Scheme
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "CalibrationError",
+    "CheckpointError",
+    "Error",
+    "InputError",
+    "LayerSpec",
+    "Linear",
+    "QuantLinear",
+    "QuantWarning",
+    "QuantWeight",
+    "Scheme",
+    "UsageError",
+    "WeightError",
+    "apply",
+    "hookimpl",
+    "report",
+]
+
+_LAZY = {
+    "LayerSpec": "interface",
+    "Linear": "nn.linear",
+    "QuantLinear": "interface",
+    "QuantWeight": "weight",
+    "apply": "patching",
+    "report": "reporting",
+}
+
+if TYPE_CHECKING:
+    from .interface import LayerSpec, QuantLinear
+    from .nn.linear import Linear
+    from .patching import apply
+    from .reporting import report
+    from .weight import QuantWeight
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

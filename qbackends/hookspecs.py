@@ -1,0 +1,23 @@
+"""The pluggy hook through which backends are found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from .interface import QuantLinear
+
+PROJECT = "qbackends"
+"""The pluggy project name, and the entry-point group."""
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec
+def qbackends_quant_linears() -> Iterable[type[QuantLinear]]:
+    """Return the QuantLinear classes that this plugin provides."""
+    raise NotImplementedError

@@ -1,0 +1,105 @@
+"""What a plugin implements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .scheme import Scheme
+from .weight import QuantWeight
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """All that a backend may know about a layer before it sees the weight."""
+
+    scheme: Scheme
+    in_features: int
+    out_features: int
+    device: torch.device
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.scheme}, {self.in_features}->{self.out_features}, {dtype} on {self.device}"
+
+
+class QuantLinear(torch.nn.Module):
+    """A kernel with its packed weight. The smallest plugin sets ``name`` and ``matmul``.
+
+    All set-up happens at construction. ``matmul`` writes only to its result and to scratch of
+    its own call: not to the layer, its input or a global. The whole state is ``spec`` and the
+    registered tensors, with no cached pointer, so that the core may move or share them.
+    """
+
+    name: ClassVar[str]
+    priority: ClassVar[int] = 0
+    """Higher is tried first. The reference is 0 and wins ties. Below 0: used only by name."""
+    activation_bits: ClassVar[int | None] = None
+    """8 if ``matmul`` rounds its inputs."""
+    mixed_dtypes: ClassVar[bool] = False
+    """``matmul`` takes float32, float16 and bfloat16 alike, whichever ``spec.dtype`` is."""
+    interpreted: ClassVar[bool] = False
+    """The kernels run in an interpreter, not on their hardware. Used only by name."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The str, int or float class attributes that ``backend="name:key=value"`` may override."""
+
+    @classmethod
+    def decline(cls, spec: LayerSpec) -> str | None:
+        """Why this backend cannot serve ``spec``, with the remedy; None to accept."""
+        return None
+
+    def __init__(self, weight: QuantWeight, spec: LayerSpec) -> None:
+        """Keep the canonical tensors as the buffers ``packed``, ``scales`` and ``zeros``.
+
+        A plugin with a layout of its own calls this, then replaces or deletes those buffers
+        and overrides ``unpack``. ``weight`` is on ``spec.device``, and is not the plugin's to edit.
+        """
+        super().__init__()
+        self.spec = spec
+        self.packed: Tensor
+        self.scales: Tensor
+        self.zeros: Tensor | None
+        self.register_buffer("packed", weight.packed)
+        self.register_buffer("scales", weight.scales)
+        self.register_buffer("zeros", weight.zeros)
+
+    def unpack(self) -> QuantWeight:
+        """The exact inverse of construction, in plain torch."""
+        spec = self.spec
+        return QuantWeight(spec.scheme, spec.in_features, self.packed, self.scales, self.zeros)
+
+    def rows(self, index: Tensor) -> Tensor:
+        """Dequantized rows for an embedding: int64 [n], all in range -> new float32 [n, in]."""
+        return self.unpack().select(index).dequantize()
+
+    def matmul(self, x: Tensor) -> Tensor:
+        """Contiguous [m, in] in ``spec.dtype``, m >= 1 -> new [m, out] in x's dtype."""
+        raise NotImplementedError(f"{type(self).__name__} must implement matmul(x).")
+
+    @classmethod
+    def describe(cls) -> str:
+        """Library versions and the code path in use, for ``doctor`` and conformance reports."""
+        return ""
+
+    @classmethod
+    def variants(cls) -> Sequence[str]:
+        """Settings such as "isa=portable", one for each code path that this machine can run."""
+        return ()
+
+    @classmethod
+    def compile_targets(cls) -> Sequence[str]:
+        """The GPU targets, such as "sm_80", that ``compile_for`` builds without the hardware."""
+        return ()
+
+    @classmethod
+    def compile_for(cls, target: str, full: bool) -> Iterable[str]:
+        """Compile and inspect the kernels for ``target``: a line for each, or raise if one is bad.
+
+        ``full`` asks for every variant instead of a sample.
+        """
+        raise NotImplementedError(f"{cls.__name__} lists compile targets but has no compile_for.")

@@ -1,0 +1,1 @@
+"""Ways to turn float tensors into a QuantWeight."""

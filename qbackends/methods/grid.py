@@ -1,0 +1,54 @@
+"""Fit a scheme's grid to groups of weights, and round onto it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..scheme import Scheme
+
+
+def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
+    """[rows, in] -> [rows, groups, size]. Zeros fill a partial group: every grid holds zero."""
+    width = weight.shape[1]
+    size = scheme.group_width(width)
+    if width % size:
+        weight = pad(weight, (0, -width % size))
+    return weight.unflatten(1, (-1, size))
+
+
+def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The float32 scales and zero points of the finest grid that spans low..high and zero."""
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    top = (1 << scheme.bits) - 1
+    if not scheme.symmetric:
+        scales = _fit_float16(high / top - low / top)
+        return scales, (-low / _divisor(scales)).round().clamp(0, top)
+    reach = torch.maximum(-low, high)
+    if scheme.codebook:
+        scales = reach
+    elif scheme.bits == 8 and scheme.group_size is None:
+        scales = reach / 127  # LLM.int8()'s own grid, so that its files and kernels are exact
+    else:
+        scales = _fit_float16(reach / (top / 2))
+    return scales, torch.full_like(scales, 1 << scheme.bits - 1)
+
+
+def encode(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
+    """The nearest code of each value, as float32. ``scales`` and ``zeros`` broadcast."""
+    steps = values / _divisor(scales)
+    if scheme.levels is None:
+        return steps.round_().add_(zeros).clamp_(0, (1 << scheme.bits) - 1)
+    levels, codes = steps.new_tensor(scheme.levels).sort(stable=True)
+    return codes.float()[torch.bucketize(steps.contiguous(), (levels[1:] + levels[:-1]) / 2)]
+
+
+def _divisor(scales: Tensor) -> Tensor:
+    return torch.where(scales == 0, 1, scales)
+
+
+def _fit_float16(scales: Tensor) -> Tensor:
+    """Round scales up to float16 values, which GPTQ and AWQ files hold, where that costs < 2%."""
+    half = scales.half()
+    short = half.float() < scales * (1 - 2**-20)
+    rounded = (half.view(torch.int16) + short).view(torch.float16).float()
+    return torch.where(rounded <= scales * 1.02, rounded, scales)

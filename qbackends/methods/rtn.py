@@ -1,0 +1,45 @@
+"""Round to nearest: quantization that needs no data."""
+
+import torch
+from torch import Tensor
+
+from .. import bitpack
+from ..errors import WeightError
+from ..scheme import Scheme
+from ..weight import QuantWeight, narrowed, row_blocks
+from . import grid
+
+
+def check_float(weight: Tensor, what: str) -> None:
+    """Raise WeightError, naming ``what``, unless ``weight`` is a matrix of finite floats."""
+    if weight.is_meta:
+        raise WeightError(f"{what} is on the meta device and has no values. Load it first.")
+    if weight.ndim != 2 or not weight.is_floating_point() or weight.numel() == 0:
+        raise WeightError(
+            f"{what} is {weight.dtype} {list(weight.shape)}. "
+            "Only a float matrix with at least one value can be quantized."
+        )
+    values = weight.detach()
+    # aminmax propagates NaN and makes no copy of a contiguous tensor.
+    bounds = torch.stack((values.T if values.T.is_contiguous() else values).aminmax())
+    if not bool(bounds.float().isfinite().all()):
+        raise WeightError(
+            f"{what} holds NaN or inf, so no scale fits it. "
+            "Reload the model from an undamaged checkpoint, or leave this layer out with skip=."
+        )
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, scheme: Scheme) -> QuantWeight:
+    """Round a finite float [out, in] matrix, a block of rows at a time."""
+    rows, width = weight.shape
+    packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
+    scales = weight.new_empty(rows, scheme.groups(width), dtype=torch.float32)
+    zeros = torch.empty_like(scales, dtype=torch.uint8)
+    for block in row_blocks(rows, width):
+        groups = grid.grouped(weight[block].float().contiguous(), scheme)
+        scale, zero = grid.fit(groups.amin(2), groups.amax(2), scheme)
+        codes = grid.encode(groups, scale.unsqueeze(2), zero.unsqueeze(2), scheme)
+        packed[block] = bitpack.pack(codes.flatten(1)[:, :width], scheme.bits)
+        scales[block], zeros[block] = scale, zero
+    return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)

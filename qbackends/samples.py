@@ -1,0 +1,40 @@
+"""Seeded weights and inputs for trying a backend. They leave torch's global generator alone."""
+
+import torch
+from torch import Tensor
+
+from . import bitpack
+from .interface import LayerSpec
+from .weight import QuantWeight
+
+
+def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
+    """Uniform codes and zero points on ``spec.device``, with weights of the order of 0.05."""
+    scheme, rows, width = spec.scheme, spec.out_features, spec.in_features
+    generator = torch.Generator().manual_seed(seed)
+    packed = torch.empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32, device="cpu")
+    packed.random_(-(2**31), 2**31, generator=generator)
+    if used := width * scheme.bits % 32:
+        packed[:, -1] &= (1 << used) - 1
+    scales = torch.empty(rows, scheme.groups(width), dtype=torch.float32, device="cpu")
+    scales.uniform_(0.05, 0.15, generator=generator)
+    if not scheme.codebook:
+        scales /= 1 << scheme.bits - 1
+    zeros = None
+    if not scheme.symmetric:
+        zeros = torch.empty_like(scales, dtype=torch.uint8)
+        zeros.random_(0, 1 << scheme.bits, generator=generator)
+    return QuantWeight(scheme, width, packed, scales.half(), zeros).to(spec.device)
+
+
+def exact_input(spec: LayerSpec, rows: int, seed: int = 0) -> Tensor:
+    """[rows, in] that every float dtype, and 8-bit rounding in any blocks, holds exactly.
+
+    The values are whole steps of 1/64. Every fourth one, and the last, is 127 steps, so each
+    block of a row has the same scale.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    steps = torch.randint(-127, 128, (rows, spec.in_features), generator=generator, device="cpu")
+    for columns in (slice(None, None, 4), slice(-1, None)):
+        steps[:, columns] = torch.where(steps[:, columns] < 0, -127, 127)
+    return (steps / 64).to(spec.device, spec.dtype)

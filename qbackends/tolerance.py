@@ -1,0 +1,69 @@
+"""How far a backend's product may lie from the exact one. The trial and conformance share it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .weight import QuantWeight
+
+_FLOAT32_ROUNDING = 2.0**-24
+
+
+def expected(
+    x: Tensor, weight: QuantWeight, activation_bits: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The product ``x @ W.T`` in float64 and the error allowed at each element, on the CPU.
+
+    Pass ``activation_bits`` only for inputs that this many bits do not hold exactly.
+    """
+    info = torch.finfo(x.dtype)
+    rounding = max(info.eps / 2, _FLOAT32_ROUNDING)
+    x = x.detach().cpu().double()
+    exact = x.new_empty(x.shape[0], weight.out_features)
+    bound = torch.empty_like(exact)
+    for rows, block in weight.blocks():
+        block = block.to("cpu")
+        values = block.dequantize().double()
+        exact[:, rows] = x @ values.T
+        size = exact[:, rows].abs()
+        # A kernel may multiply by the code and take the zero point off afterwards, so its
+        # terms are as large as the grid's reach even where the weight is zero.
+        terms = values.abs().add_(_reach(block))
+        total = x.abs() @ terms.T
+        spread = (x.square() @ terms.square_().T).sqrt()
+        # Summing K terms in float32: each addition rounds a partial sum, and the errors add
+        # like a random walk.
+        error = _FLOAT32_ROUNDING * (2 * math.sqrt(x.shape[1]) * (size + 2 * spread) + 4 * total)
+        # Rounding the scales, the dequantized weights and the result to the input's dtype.
+        error += rounding * (3 * size + 2 * spread) + info.smallest_normal * info.eps
+        if activation_bits is not None:
+            # Each input moves by up to half a step of its row's grid: 2 steps is 7 deviations.
+            step = x.abs().amax(1, keepdim=True) / (2 ** (activation_bits - 1) - 1)
+            error += 2 * step * values.norm(dim=1)
+        bound[:, rows] = error
+    return exact, bound
+
+
+def mismatch(result: Tensor, exact: Tensor, bound: Tensor) -> str | None:
+    """Say where ``result`` lies furthest outside the bound, or None if it is inside."""
+    if result.shape != exact.shape:
+        return f"the result has shape {list(result.shape)}, not {list(exact.shape)}"
+    result = result.detach().cpu().double()
+    excess = ((result - exact).abs() / bound).nan_to_num(nan=math.inf)
+    wrong = int((excess > 1).sum())
+    if not wrong:
+        return None
+    worst = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape))
+    return (
+        f"{wrong} of {excess.numel()} values are wrong: at {list(worst)} it gave "
+        f"{result[worst]:.7g}, not {exact[worst]:.7g} +/- {bound[worst]:.2g}"
+    )
+
+
+def _reach(weight: QuantWeight) -> Tensor:
+    """[out, in]: half the span of the grid that each weight lies on."""
+    scheme, width = weight.scheme, weight.in_features
+    reach = weight.scales.double().abs() * (1 if scheme.codebook else 1 << scheme.bits - 1)
+    reach = reach.repeat_interleave(scheme.group_width(width), dim=1)[:, :width]
+    return reach if weight.perm is None else reach[:, weight.perm.argsort()]
