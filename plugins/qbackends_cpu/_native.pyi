@@ -1,0 +1,18 @@
+THREADS: str
+COMPILER: str
+
+def isas() -> tuple[str, ...]: ...
+def pack_codes(shape: bytes, data: int, size: int, packed: int, /) -> None: ...
+def rows(shape: bytes, data: int, size: int, count: int, index: int, out: int, /) -> bool: ...
+def matmul(
+    shape: bytes,
+    data: int,
+    size: int,
+    isa: int,
+    dtype: int,
+    rows: int,
+    x: int,
+    y: int,
+    threads: int,
+    /,
+) -> None: ...

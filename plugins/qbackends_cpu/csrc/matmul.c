@@ -1,0 +1,49 @@
+/* One product: blocks of rows are rounded into scratch, then multiplied by every panel. */
+#include <stdlib.h>
+
+#include "qb.h"
+
+#ifndef BLOCK_BYTES
+#define BLOCK_BYTES (256 << 10)
+#endif
+enum {
+    LEAST_ROWS = 32,       /* fewer would not repay decoding the weight again */
+    RUN_BYTES = 16 << 10,  /* weight bytes times rows that are worth handing to a thread */
+    ALONE_BYTES = 48 << 10 /* and that take less time than waking the pool */
+};
+
+static int64_t count_steps(const qb_shape *shape) {
+    if (shape->group_size % CHUNK == 0) return qb_ceil(shape->inputs, CHUNK);
+    int64_t steps = 0;
+    for (int64_t start = 0; start < shape->inputs; start += shape->group_size)
+        steps += qb_ceil(qb_group_end(shape, start), CHUNK) - start / CHUNK;
+    return steps;
+}
+
+/* Blocks of about equal size, in whole tiles. */
+static int64_t block_rows(int64_t rows, int64_t row_bytes) {
+    int64_t most = qb_min(MAX_ROWS, qb_max(LEAST_ROWS, BLOCK_BYTES / row_bytes / 8 * 8));
+    return qb_min(rows, qb_ceil(qb_ceil(rows, qb_ceil(rows, most)), 8) * 8);
+}
+
+bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
+               const uint8_t *x, uint8_t *y, int threads) {
+    const qb_shape *shape = &weight->shape;
+    if (rows == 0 || shape->outputs == 0) return true;
+    const int64_t row_bytes = count_steps(shape) * qb_step_bytes(weight->kind);
+    const int64_t most = block_rows(rows, row_bytes);
+    qb_block block = {.weight = weight, .dtype = dtype, .steps = malloc((size_t)(most * row_bytes))};
+    if (!block.steps) return false;
+    const int64_t panel_work = weight->panel_bytes * most;
+    threads = qb_claim_threads(weight->panels <= ALONE_BYTES / panel_work ? 1 : threads);
+    for (int64_t row = 0; row < rows; row += most) {
+        block.rows = qb_min(most, rows - row);
+        block.x = x + row * shape->inputs * qb_size(dtype);
+        block.y = y + row * shape->outputs * qb_size(dtype);
+        qb_share(isa->prepare, &block, block.rows, 8, threads);
+        qb_share(isa->multiply, &block, weight->panels, qb_ceil(RUN_BYTES, panel_work), threads);
+    }
+    qb_release_threads(threads);
+    free(block.steps);
+    return true;
+}

@@ -1,0 +1,131 @@
+/* The Python binding. It takes addresses, which the caller has checked; _native.pyi has the
+ * signatures. A weight is three arguments: its qb_shape as bytes, its address and its size. */
+#include <Python.h>
+
+#include "qb.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+/* The instruction sets that this machine runs. Written once, at import. */
+static const qb_isa *usable[8];
+static int64_t usable_count;
+
+static PyObject *refuse(const char *why) {
+    PyErr_SetString(PyExc_ValueError, why);
+    return NULL;
+}
+
+/* Reads the weight, then `count` integers that are not negative. */
+static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, int64_t *numbers,
+                  Py_ssize_t count) {
+    char *bytes;
+    Py_ssize_t length;
+    qb_shape shape;
+    if (given != 3 + count) return refuse("wrong number of arguments");
+    if (PyBytes_AsStringAndSize(args[0], &bytes, &length) < 0) return false;
+    if (length != sizeof shape)
+        return refuse("the extension was built from other sources; reinstall qbackends");
+    memcpy(&shape, bytes, sizeof shape);
+    const uint8_t *data = PyLong_AsVoidPtr(args[1]);
+    if (PyErr_Occurred()) return false;
+    int64_t size = PyLong_AsLongLong(args[2]);
+    if (size == -1 && PyErr_Occurred()) return false;
+    if (!qb_describe(weight, &shape, data) || size != weight->panels * weight->panel_bytes ||
+        (size && !data))
+        return refuse("the packed weight does not match its layer");
+    for (Py_ssize_t i = 0; i < count; i++) {
+        /* Addresses may have their top bits set. */
+        numbers[i] = (int64_t)PyLong_AsUnsignedLongLong(args[3 + i]);
+        if (numbers[i] == -1 && PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
+static void *address(int64_t number) { return (void *)(uintptr_t)number; }
+
+static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { ISA, DTYPE, ROWS, X, Y, THREADS, COUNT };
+    qb_weight weight;
+    int64_t n[COUNT];
+    bool done;
+    if (!parse(args, given, &weight, n, COUNT)) return NULL;
+    if (n[ISA] < 0 || n[ISA] >= usable_count || n[DTYPE] < 0 || n[DTYPE] > BFLOAT16 || n[ROWS] < 0)
+        return refuse("unknown instruction set, dtype or row count");
+    if (n[ROWS] && weight.shape.outputs && !(n[X] && n[Y]))
+        return refuse("the input has no memory");
+    Py_BEGIN_ALLOW_THREADS;
+    done = qb_matmul(usable[n[ISA]], &weight, (qb_dtype)n[DTYPE], n[ROWS], address(n[X]),
+                     address(n[Y]), (int)qb_max(1, qb_min(n[THREADS], 4096)));
+    Py_END_ALLOW_THREADS;
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { ROWS, INDEX, OUT, COUNT };
+    qb_weight weight;
+    int64_t n[COUNT], done = 0;
+    if (!parse(args, given, &weight, n, COUNT)) return NULL;
+    if (n[ROWS] && !(n[INDEX] && n[OUT])) return refuse("the index has no memory");
+    Py_BEGIN_ALLOW_THREADS;
+    for (; done < n[ROWS]; done++) {
+        int64_t row;
+        memcpy(&row, (const char *)address(n[INDEX]) + done * 8, 8);
+        if (row < 0 || row >= weight.shape.outputs) break;
+        qb_read_row(&weight, row, (float *)address(n[OUT]) + done * weight.shape.inputs);
+    }
+    Py_END_ALLOW_THREADS;
+    return PyBool_FromLong(done == n[ROWS]);
+}
+
+static PyObject *pack_codes(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    qb_weight weight;
+    int64_t packed;
+    if (!parse(args, given, &weight, &packed, 1)) return NULL;
+    if (weight.panels && !packed) return refuse("the codes have no memory");
+    uint8_t *data = (uint8_t *)weight.data;
+    const size_t size = (size_t)(weight.panels * weight.panel_bytes);
+    Py_BEGIN_ALLOW_THREADS;
+#ifdef MADV_HUGEPAGE
+    /* Before the first write, which is when the kernel picks a page size. Only a hint. */
+    const uintptr_t huge = 2 << 20, first = ((uintptr_t)data + huge - 1) & -huge;
+    const uintptr_t last = ((uintptr_t)data + size) & -huge;
+    if (first < last) madvise((void *)first, last - first, MADV_HUGEPAGE);
+#endif
+    if (size) memset(data, 0, size);
+    qb_pack_codes(&weight, data, address(packed));
+    Py_END_ALLOW_THREADS;
+    Py_RETURN_NONE;
+}
+
+static PyObject *isas(PyObject *module, PyObject *unused) {
+    PyObject *names = PyTuple_New(usable_count);
+    for (int64_t i = 0; names && i < usable_count; i++) {
+        PyObject *name = PyUnicode_FromString(usable[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+#define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {
+    FAST(matmul), FAST(rows), FAST(pack_codes), {"isas", isas, METH_NOARGS, NULL}, {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                 .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    int64_t count = 0;
+    for (const qb_isa *const *isa = qb_isas; *isa; isa++)
+        if ((*isa)->supported()) usable[count++] = *isa;
+    usable_count = count;
+    const char *threads = qb_find_threads();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddStringConstant(module, "THREADS", threads ? threads : "") < 0 ||
+                   PyModule_AddStringConstant(module, "COMPILER", __VERSION__) < 0))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,103 @@
+"""The ``cpu`` backend's kernel: checks what the C code cannot, and hands it addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qbackends import BackendError, InputError, LayerSpec, QuantLinear, QuantWeight, WeightError
+
+from .extension import ISAS, MISSING, native
+from .layout import DTYPES, Layout
+
+
+class CpuLinear(QuantLinear):
+    """Native kernels for every scheme. Its one buffer is ``packed``: see ``Layout``."""
+
+    name = "cpu"
+    priority = 100
+    activation_bits = 8
+    mixed_dtypes = True
+    settings = ("isa",)
+    isa: ClassVar[str] = "auto"
+    """The instruction set: "auto" for the fastest, or one that ``variants`` lists."""
+
+    @classmethod
+    def decline(cls, spec: LayerSpec) -> str | None:
+        if spec.device.type != "cpu":
+            return f"it runs on the CPU, not on {spec.device}. Move the model there"
+        if MISSING is not None:
+            return MISSING
+        if spec.dtype not in DTYPES:
+            return f"it does not take {spec.dtype}. Use float32, bfloat16 or float16"
+        if cls.isa != "auto" and cls.isa not in ISAS:
+            return f"this machine cannot run isa={cls.isa}. Use auto, {', '.join(ISAS)}"
+        return None
+
+    def __init__(self, weight: QuantWeight, spec: LayerSpec) -> None:
+        if (reason := self.decline(spec)) is not None:
+            raise BackendError(f"The cpu backend cannot serve {spec}: {reason}.")
+        if weight.perm is not None or not all(t.is_cpu for t in weight.tensors().values()):
+            raise WeightError("The cpu backend needs a weight on the CPU, with no permutation.")
+        weight.check_values()  # the kernels' overflow bounds need zero points in range
+        super().__init__(weight, spec)
+        del self.scales, self.zeros
+        sizes = (weight.in_features, weight.out_features)
+        self._layout = Layout(weight.scheme, *sizes, weight.scales.dtype)
+        self._call = (self._layout.to_bytes(), 0 if self.isa == "auto" else ISAS.index(self.isa))
+        self.packed = self._layout.pack(weight)
+
+    def unpack(self) -> QuantWeight:
+        return self._layout.unpack(self.packed)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        layout, panels, size, dtype = self._layout, self._panels(), x.shape, DTYPES.get(x.dtype)
+        if len(size) != 2 or size[1] != layout.inputs or dtype is None or not x.is_cpu:
+            raise InputError(
+                f"The cpu backend needs [rows, {layout.inputs}] in float32, bfloat16 or float16 "
+                f"on the CPU, not {x.dtype} {list(size)} on {x.device}."
+            )
+        if not x.is_contiguous() or x.is_neg():
+            x = x.resolve_neg().contiguous()
+        y = x.new_empty(size[0], layout.outputs)
+        shape, isa = self._call
+        native.matmul(
+            shape, panels.data_ptr(), panels.nbytes, isa,
+            dtype, size[0], x.data_ptr(), y.data_ptr(), torch.get_num_threads(),
+        )  # fmt: skip
+        return y
+
+    def rows(self, index: Tensor) -> Tensor:
+        layout, panels = self._layout, self._panels()
+        if index.ndim != 1 or index.dtype not in (torch.int64, torch.int32) or not index.is_cpu:
+            raise InputError(
+                "The cpu backend needs a 1-D integer index on the CPU, "
+                f"not {index.dtype} {list(index.shape)} on {index.device}."
+            )
+        index = index.long().contiguous()
+        out = index.new_empty(len(index), layout.inputs, dtype=torch.float32)
+        weight = (self._call[0], panels.data_ptr(), panels.nbytes)
+        if not native.rows(*weight, len(index), index.data_ptr(), out.data_ptr()):
+            raise InputError(f"A row index lies outside 0..{layout.outputs - 1}.")
+        return out
+
+    def _panels(self) -> Tensor:
+        panels = self._buffers["packed"]  # far quicker than Module.__getattr__
+        if panels is None or not panels.is_cpu or not panels.is_contiguous():
+            raise BackendError("The cpu backend's weight has left the CPU. Move it back.")
+        return panels
+
+    @classmethod
+    def describe(cls) -> str:
+        if MISSING is not None:
+            return "no C extension"
+        isa = ISAS[0] if cls.isa == "auto" else cls.isa
+        threads = native.THREADS or "one thread, since no OpenMP library was found"
+        return f"{isa}, {threads}, compiler {native.COMPILER}"
+
+    @classmethod
+    def variants(cls) -> Sequence[str]:
+        return [f"isa={isa}" for isa in ISAS]
