@@ -1,0 +1,42 @@
+"""Modules that keep the class, and so the methods, of the module that they replace."""
+
+from __future__ import annotations
+
+from copy import copy
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import nn
+
+D = TypeVar("D", bound="Derived")
+
+
+class Derived(nn.Module):
+    """A mix-in: ``derive`` makes an instance of both it and another module's class."""
+
+    _origin: tuple[type[Derived], type[nn.Module]]
+
+    @classmethod
+    def derive(cls: type[D], module: nn.Module, without: set[str]) -> D:
+        """A twin of ``module`` that lacks some parameters. It shares the rest, and the hooks."""
+        twin: D = _blank(cls, type(module))
+        vars(twin).update(vars(module))
+        twin._parameters = {k: v for k, v in module._parameters.items() if k not in without}
+        twin._modules, twin._buffers = copy(module._modules), copy(module._buffers)
+        for wrapper in ("forward", "_old_forward", "_hf_hook"):  # these are bound to `module`
+            vars(twin).pop(wrapper, None)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self._origin, self.__getstate__()
+
+
+@cache
+def _combined(mixin: type[Derived], original: type[nn.Module]) -> type:
+    bases = (mixin,) if issubclass(mixin, original) else (mixin, original)
+    return type(original.__name__, bases, {"_origin": (mixin, original), "__module__": __name__})
+
+
+def _blank(mixin: type[Derived], original: type[nn.Module]) -> Any:
+    """Pickles name this function, so it keeps its name and place."""
+    return object.__new__(_combined(mixin, original))

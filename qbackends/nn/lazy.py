@@ -1,0 +1,224 @@
+"""The float ``.weight`` of a layer that holds none.
+
+Its shape, dtype and device cost nothing. Reading its values dequantizes, and writing to it, or to
+any view of it, requantizes the layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import WeightError
+from ..interface import LayerSpec
+
+
+class Owner(Protocol):
+    """What a lazy weight needs of its layer."""
+
+    @property
+    def spec(self) -> LayerSpec: ...
+    def dequantize(self) -> Tensor: ...
+    def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor: ...
+    def _embed(self, ids: Tensor) -> Tensor: ...
+    def _requantize(self, values: Tensor) -> None: ...
+    def _snapshot(self) -> Owner: ...
+
+
+@dataclass
+class _Storage:
+    """Stands for the memory that a real weight would share with its views."""
+
+    owner: Owner
+
+
+# Each value keeps its layer alive, so an id in a key cannot be reused.
+_storages: WeakValueDictionary[int, _Storage] = WeakValueDictionary()
+_weights: WeakValueDictionary[tuple[int, LayerSpec], LazyWeight] = WeakValueDictionary()
+
+
+def weight_of(owner: Owner) -> LazyWeight:
+    """``owner.weight``. It is the same object for as long as anyone holds it."""
+    spec = owner.spec
+    weight = _weights.get((id(owner), spec))
+    if weight is None:
+        shape = torch.empty(spec.out_features, spec.in_features, dtype=spec.dtype, device="meta")
+        weight = LazyWeight(_storages.setdefault(id(owner), _Storage(owner)), (), shape)
+        weight._is_param = True  # type: ignore[attr-defined]  # isinstance(_, nn.Parameter)
+        _weights[id(owner), spec] = weight
+    return weight
+
+
+def assign(owner: Owner, values: Tensor) -> None:
+    """``owner.weight = values``. Earlier aliases keep the old values, as they would in torch."""
+    if isinstance(values, LazyWeight) and values._is_whole() and values._source.owner is owner:
+        return
+    before, key = owner._snapshot(), (id(owner), owner.spec)
+    owner._requantize(values)
+    _weights.pop(key, None)
+    if (storage := _storages.pop(id(owner), None)) is not None:
+        storage.owner = before
+
+
+class LazyWeight(Tensor):
+    """A layer's weight, or a view of it."""
+
+    _source: _Storage
+    _steps: tuple[Callable[[Tensor], Tensor], ...]
+    _shape: Tensor
+
+    @staticmethod
+    def __new__(
+        cls, source: _Storage, steps: tuple[Callable[[Tensor], Tensor], ...], shape: Tensor
+    ) -> LazyWeight:
+        """``steps`` lead from the whole weight to this view; ``shape`` is it on the meta device."""
+        with torch.inference_mode(False):
+            self: LazyWeight = Tensor._make_wrapper_subclass(
+                cls,
+                shape.shape,
+                strides=shape.stride(),
+                storage_offset=shape.storage_offset(),
+                dtype=shape.dtype,
+                device=source.owner.spec.device,
+            )
+        self._source, self._steps, self._shape = source, steps, shape
+        return self
+
+    def _is_whole(self) -> bool:
+        return not self._steps
+
+    def _view(self, whole: Tensor) -> Tensor:
+        for step in self._steps:
+            whole = step(whole)
+        return whole
+
+    def _whole(self) -> Tensor:
+        owner = self._source.owner
+        return owner.dequantize().to(owner.spec.dtype)
+
+    def _values(self) -> Tensor:
+        return self._view(self._whole())
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return LazyWeight(self._source, self._steps, self._shape)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if not self._is_whole():
+            raise WeightError("Cannot rebind a view of a quantized weight. Use copy_() on it.")
+        owner = self._source.owner
+        assign(owner, values)
+        self._source = _storages.setdefault(id(owner), _Storage(owner))
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        if requires_grad:
+            raise WeightError(
+                "A quantized weight cannot be trained. Train an adapter such as LoRA on it, "
+                "or leave the layer float with skip=."
+            )
+        return self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._values().numpy(force=force)
+        array.flags.writeable = False  # a write to this copy would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Dequantized {self._values()!r}"
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._values()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """Send the two usual uses of a whole weight to the kernel, with no float copy."""
+        kwargs = kwargs or {}
+        weight = args[1] if len(args) > 1 else None
+        if isinstance(weight, LazyWeight) and weight._is_whole():
+            if func is functional.embedding and kwargs.get("max_norm") is None:
+                return weight._source.owner._embed(args[0])
+            if func is functional.linear and not isinstance(args[0], LazyWeight):
+                bias = args[2] if len(args) > 2 else kwargs.get("bias")
+                return weight._source.owner._multiply(args[0], bias)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            # reshape and to() only sometimes give a view; their decompositions say when.
+            result = func.decompose(*args, **kwargs)
+            return _lazy_view(func, args, kwargs) if result is NotImplemented else result
+        if torch.Tag.inplace_view in func.tags:
+            raise WeightError(f"A quantized weight cannot change shape in place ({func}).")
+        return _run(func, args, kwargs)
+
+
+def _lazy_view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    base, *rest = args
+    if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+        return base.data
+
+    def step(tensor: Tensor) -> Any:
+        return func(tensor, *rest, **kwargs)
+
+    shapes = step(base._shape)
+    if isinstance(shapes, Tensor):
+        return LazyWeight(base._source, (*base._steps, step), shapes)
+    return [
+        LazyWeight(base._source, (*base._steps, step, itemgetter(i)), shape)
+        for i, shape in enumerate(shapes)
+    ]
+
+
+def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on real values, then requantize each layer that it wrote to."""
+    wholes: dict[int, Tensor] = {}
+    stands_for: dict[int, LazyWeight] = {}
+
+    def real(lazy: LazyWeight) -> Tensor:
+        if id(lazy._source) not in wholes:
+            wholes[id(lazy._source)] = lazy._whole()
+        values = lazy._view(wholes[id(lazy._source)])
+        stands_for[id(values)] = lazy
+        return values
+
+    real_args, real_kwargs = tree_map_only(LazyWeight, real, (args, kwargs))
+    result = func(*real_args, **real_kwargs)
+    written = [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    sources = {id(t._source): t._source for t in tree_leaves(written) if isinstance(t, LazyWeight)}
+    for key, source in sources.items():
+        source.owner._requantize(wholes[key])
+    return tree_map_only(Tensor, lambda t: stands_for.get(id(t), t), result) if sources else result

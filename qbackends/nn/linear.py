@@ -1,0 +1,192 @@
+"""The quantized layer in a user's model. It does once what no plugin should repeat."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from .. import registry, trial
+from ..errors import BackendError, InputError, QuantWarning, UsageError, describe
+from ..interface import QuantLinear
+from ..methods import rtn
+from ..scheme import Scheme
+from ..selection import BackendRequest, Selector, layer_name
+from . import floats, lazy, ops
+from .holder import FLOATS, Holder
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_is_tracing = torch._C._is_tracing
+_in_transform = torch._C._are_functorch_transforms_active
+_fallback_lock = threading.Lock()
+
+
+class Linear(Holder):
+    """A quantized ``nn.Linear``, safe to call from any number of threads at once."""
+
+    @classmethod
+    def from_float(
+        cls,
+        module: nn.Module,
+        scheme: Scheme | str | None = None,
+        *,
+        backend: BackendRequest = None,
+    ) -> Linear:
+        """Round an ``nn.Linear`` or a ``Conv1D`` (int8 by default), and leave it untouched."""
+        obstacle = floats.obstacle(module)
+        if obstacle is not None:
+            raise UsageError(f"Cannot quantize this {type(module).__name__}: {obstacle}.")
+        matrix, selector = floats.matrix(module), Selector.of(backend)
+        parsed = Scheme.parse("int8" if scheme is None else scheme, matrix.shape[1])
+        rtn.check_float(matrix, f"The weight of {module}")
+        bias = floats.bias(module)
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        layer = cls(rtn.quantize(matrix, parsed), bias, backend=selector, dtype=matrix.dtype)
+        return layer.train(module.training)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The float weight, lazily: reading values dequantizes, and writing requantizes."""
+        if is_compiling():
+            return self._embed(torch.arange(self.out_features, device=self.spec.device))
+        return lazy.weight_of(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            lazy.assign(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._multiply(input, self.bias)
+
+    def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        kernel: Any = self._modules["kernel"]
+        spec = kernel.spec
+        if (
+            not isinstance(input, Tensor)
+            or not (shape := input.shape)
+            or shape[-1] != spec.in_features
+            or input.dtype not in FLOATS
+            or input.device != spec.device
+        ):
+            raise self._refuse(input)
+        if _any_autocast() and torch.is_autocast_enabled(device := spec.device.type):
+            if input.dtype is not torch.float64:
+                input = input.to(torch.get_autocast_dtype(device))
+            with torch.autocast(device, enabled=False):
+                return self._multiply(input, bias)
+
+        x = input.reshape(-1, spec.in_features)
+        perm = self._buffers["perm"]
+        x = x.contiguous() if perm is None else x.index_select(1, perm)
+        if is_compiling() or type(x) is not Tensor or _is_tracing():
+            y = torch.ops.qbackends.matmul(x, ops.tensors_of(kernel), kernel.layout_for_ops)
+        elif _in_transform():
+            y = ops.dense_matmul(x, kernel.unpack())
+        elif x.requires_grad and torch.is_grad_enabled():
+            y = _Product.apply(x, self, kernel)
+        else:
+            y = self._product(kernel, x)
+        if bias is not None:
+            y = (y + bias).to(y.dtype)
+        return y.reshape(*shape[:-1], spec.out_features)  # type: ignore[no-any-return]
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        """The weight's rows at ``ids``, as ``nn.Embedding`` would give them."""
+        kernel: Any = self._modules["kernel"]
+        spec = kernel.spec
+        if ids.dtype not in (torch.int64, torch.int32) or ids.device != spec.device:
+            raise InputError(
+                f"The embedding tied to {layer_name(self._name)} takes integer ids on "
+                f"{spec.device}, not {ids.dtype} on {ids.device}."
+            )
+        index = ids.reshape(-1)
+        if is_compiling() or type(index) is not Tensor or _is_tracing():
+            rows = torch.ops.qbackends.rows(index, ops.tensors_of(kernel), kernel.layout_for_ops)
+        else:
+            try:
+                rows = ops.lookup(kernel, index)
+            except Exception as error:
+                self._fall_back(kernel, error)
+                return self._embed(ids)
+        if (perm := self._buffers["perm"]) is not None:
+            rows = rows.index_select(1, perm.argsort())
+        return rows.to(spec.dtype).reshape(*ids.shape, spec.in_features)  # type: ignore[no-any-return]
+
+    def _product(self, kernel: QuantLinear, x: Tensor) -> Tensor:
+        try:
+            return ops.product(kernel, x)
+        except Exception as error:
+            self._fall_back(kernel, error)
+        return self._product(self.kernel, x)
+
+    def _fall_back(self, kernel: Any, error: Exception) -> None:
+        """Move from ``kernel``, which raised ``error``, to the next backend; or raise."""
+        if isinstance(error, ops.IdError) or trial.is_out_of_memory(error):
+            raise error
+        with _fallback_lock:
+            if self.kernel is not kernel:  # another call got here first
+                return
+            why = f"failed at run time: {describe(error)}"
+            failed = {**kernel.chosen_by.refusals, registry.label(type(kernel)): why}
+            try:
+                self._modules["kernel"] = self._build(kernel.unpack(), kernel.spec, failed)
+            except BackendError as refusal:
+                raise refusal from error
+            except Exception as second:
+                if trial.is_out_of_memory(second):
+                    raise
+                raise BackendError(
+                    f"In {layer_name(self._name)}, the backend {kernel.name!r} {why}. Its weight "
+                    f"cannot be read back either ({describe(second)}). After a device-side assert, "
+                    "restart the process and name another backend."
+                ) from error
+            first = self._selector.first_failure(type(kernel))
+        if first:
+            warnings.warn(
+                f"In {layer_name(self._name)}, the backend {kernel.name!r} {why}. "
+                f"{self.backend!r} has taken over; qbackends.report(model) lists the layers moved.",
+                QuantWarning,
+                stacklevel=2,
+            )
+
+    def _refuse(self, input: object) -> InputError:
+        spec = self.spec
+        if not isinstance(input, Tensor):
+            problem = f"is a {type(input).__name__}. Pass a tensor"
+        elif input.shape[-1:] != (spec.in_features,):
+            problem = (
+                f"has shape {list(input.shape)}, but its last dimension must be {spec.in_features}"
+            )
+        elif input.dtype not in FLOATS:
+            problem = f"has dtype {input.dtype}. Convert it to a float dtype such as {spec.dtype}"
+        else:
+            problem = (
+                f"is on the device {input.device}, but the layer is on {spec.device}. "
+                "Move one of them with .to()"
+            )
+        return InputError(f"The input of {layer_name(self._name)} ({spec}) {problem}.")
+
+
+class _Product(torch.autograd.Function):
+    """A kernel's product with its input gradient. Only the packed weight is kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Linear, kernel: QuantLinear) -> Tensor:
+        ctx.kernel = kernel
+        # detach() hides any view that the kernel made, which autograd would not let a caller edit.
+        return layer._product(kernel, x.detach()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return ops.input_gradient(grads[0], ctx.kernel.unpack()), None, None
+
+
+ForkingPickler.register(Linear, Linear._reduce_for_worker)

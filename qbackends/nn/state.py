@@ -1,0 +1,91 @@
+"""A quantized weight as ``state_dict`` entries. These keys are a released format.
+
+``weight`` is a 1-D int32 header: version, inputs, bits, group size (0 for a row), symmetric,
+code book. It stands where a float model expects a matrix, so that loading these entries into an
+unquantized model raises. ``packed``, ``scales``, ``zeros`` and ``perm`` are QuantWeight's.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import Error, WeightError
+from ..scheme import Scheme
+from ..weight import QuantWeight
+
+VERSION = 1
+TENSORS = ("packed", "scales", "zeros", "perm")
+KEYS = ("weight", *TENSORS)
+_CODEBOOKS = (None, "nf4", "fp4")
+
+
+def header(scheme: Scheme, in_features: int) -> Tensor:
+    """The ``weight`` entry."""
+    grid = (scheme.bits, scheme.group_size or 0, int(scheme.symmetric))
+    fields = (VERSION, in_features, *grid, _CODEBOOKS.index(scheme.codebook))
+    return torch.tensor(fields, dtype=torch.int32, device="cpu")
+
+
+def read_header(fields: Tensor) -> tuple[Scheme, int]:
+    """The scheme and the number of inputs."""
+    if fields.ndim != 1 or fields.dtype != torch.int32 or not len(fields):
+        raise WeightError(f"'weight' is {fields.dtype} {list(fields.shape)}, not an int32 header.")
+    version, *rest = fields.tolist()
+    if version != VERSION:
+        raise WeightError(
+            f"'weight' has format version {version}, and this qbackends reads version {VERSION}. "
+            "Upgrade qbackends."
+        )
+    if len(rest) != 5 or not 0 <= rest[4] < len(_CODEBOOKS):
+        raise WeightError(f"'weight' is a damaged header: {fields[:8].tolist()}.")
+    in_features, bits, size, symmetric, codebook = rest
+    return Scheme(bits, size or None, bool(symmetric), _CODEBOOKS[codebook]), in_features
+
+
+def entries(weight: QuantWeight) -> dict[str, Tensor]:
+    """The entries that hold ``weight``, without a prefix."""
+    tensors = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
+    return {"weight": header(weight.scheme, weight.in_features), **tensors}
+
+
+def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
+    """The weight under ``prefix``, checked. It shares memory with ``state``."""
+    try:
+        for name in ("weight", "packed", "scales"):
+            if prefix + name not in state:
+                raise WeightError(f"'{name}' is missing.")
+        tensors = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
+        weight = QuantWeight(*read_header(state[prefix + "weight"]), **tensors)
+        weight.check_values()
+    except Error as error:
+        raise WeightError(f"Cannot load the quantized weight '{prefix}weight': {error}") from None
+    return weight
+
+
+def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
+    """Add ``layer``'s entries to a state dict, for itself or for an embedding that is tied to it.
+
+    A tied table is stored once: under the head, or under the first embedding if the head is not
+    in this state dict. The other modules get the header alone. The notes that make this possible
+    go in the state dict's own metadata, so that nothing is kept between calls.
+    """
+    notes = getattr(destination, "_metadata", {}) if layer._tied else {}
+    earlier = next((key for key, note in notes.items() if note.get("table") == id(layer)), None)
+    destination[prefix + "weight"] = header(layer.scheme, layer.in_features)
+    if earlier is None or (is_head and notes[earlier]["is_head"]):
+        destination.update({prefix + k: v for k, v in entries(layer.unpack()).items()})
+    elif is_head:
+        del notes[earlier]["table"]
+        for name in TENSORS:
+            if f"{earlier}.{name}" in destination:
+                destination[prefix + name] = destination.pop(f"{earlier}.{name}")
+    else:
+        return
+    notes.setdefault(prefix[:-1], {}).update(table=id(layer), is_head=is_head)
+
+
+def without_weight(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries that ``nn.Module`` itself should load."""
+    return {key: value for key, value in state.items() if key.removeprefix(prefix) not in KEYS}

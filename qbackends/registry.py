@@ -1,0 +1,138 @@
+"""Find the installed backends through their entry points."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+
+import pluggy
+
+from . import hookspecs
+from .errors import BackendError, describe
+from .interface import QuantLinear
+
+Backend = type[QuantLinear]
+
+_lock = threading.RLock()
+
+
+@dataclass
+class Discovery:
+    """The backends by name, best first, and why each broken entry point gave none."""
+
+    backends: dict[str, Backend] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def discover() -> Discovery:
+    """Load every plugin. One that raises is recorded, and does not affect the others."""
+    with _lock:
+        return _scan(tuple(sys.path))
+
+
+@cache
+def _scan(path: tuple[str, ...]) -> Discovery:
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    found = Discovery()
+    points = entry_points(group=hookspecs.PROJECT)
+    # Ours load first, so that no other plugin can take a built-in backend's name.
+    for point in sorted(points, key=lambda p: (getattr(p.dist, "name", "") != "qbackends", p.name)):
+        try:
+            plugin = point.load()
+            if manager.is_registered(plugin):
+                continue
+            others = manager.get_plugins()
+            manager.register(plugin, point.name)
+            results = manager.subset_hook_caller("qbackends_quant_linears", others)()
+            if not results:
+                raise TypeError("it has no @qbackends.hookimpl named qbackends_quant_linears")
+            for backend in results[0]:
+                _check(backend)
+                if found.backends.setdefault(backend.name, backend) is not backend:
+                    raise ValueError(f"another plugin already has the name {backend.name!r}")
+        except (Exception, SystemExit) as error:
+            found.failures[point.name] = (
+                f"the plugin {point.value} did not load ({describe(error)}); repair or uninstall it"
+            )
+    ranked = sorted(found.backends.values(), key=lambda b: (-b.priority, b.name != "reference"))
+    found.backends = {backend.name: backend for backend in ranked}
+    return found
+
+
+def _check(backend: object) -> None:
+    if not (isinstance(backend, type) and issubclass(backend, QuantLinear)):
+        raise TypeError(f"{backend!r} is not a subclass of qbackends.QuantLinear")
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not name or ":" in name:
+        raise TypeError(f"{backend.__name__} needs a `name`: a string without a colon")
+    if not isinstance(backend.priority, int | float):
+        raise TypeError(f"the `priority` of {backend.__name__} is not a number")
+
+
+def automatic() -> list[Backend]:
+    """The backends that are tried when none is named, best first."""
+    found = discover()
+    if not found.backends:
+        raise _unknown("any backend", found)
+    return [b for b in found.backends.values() if b.priority >= 0 and not b.interpreted]
+
+
+def find(backend: str | Backend) -> Backend:
+    """The class for "name" or "name:key=value,key=value". A class passes through."""
+    if not isinstance(backend, str):
+        try:
+            _check(backend)
+        except TypeError as error:
+            raise BackendError(f"Cannot use this backend: {error}. Pass a name.") from None
+        return backend
+    name, _, settings = backend.partition(":")
+    with _lock:
+        if name not in discover().backends:
+            _scan.cache_clear()  # it may have been installed since the last scan
+        found = discover()
+        if name not in found.backends:
+            raise _unknown(f"the backend {name!r}", found)
+        return _configured(found.backends[name], settings) if settings else found.backends[name]
+
+
+def label(backend: Backend) -> str:
+    """The text that ``find`` turns into this class: its name, with any settings."""
+    return str(vars(backend).get("_label", backend.name))
+
+
+@cache
+def _configured(backend: Backend, settings: str) -> Backend:
+    values: dict[str, object] = {"_label": f"{backend.name}:{settings}"}
+    for setting in settings.split(","):
+        key, _, text = (part.strip() for part in setting.partition("="))
+        if key not in backend.settings:
+            raise BackendError(
+                f"The backend {backend.name!r} has no setting {key!r}. "
+                f"Its settings: {', '.join(backend.settings) or 'none'}."
+            )
+        default = getattr(backend, key)
+        kind = type(default) if isinstance(default, int | float) else str
+        try:
+            values[key] = kind(text)
+        except ValueError:
+            raise BackendError(
+                f"The setting {key!r} of the backend {backend.name!r} cannot be {text!r}. "
+                f"Give a value such as {key}={default}."
+            ) from None
+    return type(backend.__name__, (backend,), {"__module__": backend.__module__, **values})
+
+
+def _unknown(what: str, found: Discovery) -> BackendError:
+    if found.backends:
+        remedy = f"The installed backends are: {', '.join(found.backends)}."
+    else:
+        remedy = (
+            "Backends are found through entry points, which only an installed qbackends has. "
+            "Run `pip install .` in the clone."
+        )
+    failures = "".join(f"\n  {name}: {why}" for name, why in found.failures.items())
+    return BackendError(f"Cannot find {what}. {remedy}{failures}")

@@ -1,0 +1,111 @@
+"""``report``: what is quantized, what serves it, and what stayed float."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from . import surgery
+from .errors import UsageError
+from .nn import floats
+from .nn.embedding import Embedding
+from .nn.linear import Linear
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One module that holds a matrix. ``scheme`` and ``backend`` are None if it is float."""
+
+    name: str
+    scheme: str | None
+    backend: str | None
+    reason: str
+    nbytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A model's layers. ``nbytes`` is its tensors' size, and ``float_nbytes`` that in float."""
+
+    layers: tuple[LayerReport, ...]
+    nbytes: int
+    float_nbytes: int
+
+    def summary(self) -> str:
+        """One line: the schemes and backends in use, and the memory saved."""
+        kinds = Counter(f"{row.scheme} on {row.backend}" for row in self.layers if row.scheme)
+        parts = [f"{count} in {kind}" for kind, count in kinds.most_common()]
+        parts.append(f"{sum(row.scheme is None for row in self.layers)} float")
+        saved = 1 - self.nbytes / max(self.float_nbytes, 1)
+        return (
+            f"Layers: {', '.join(parts)}. Memory: {_size(self.float_nbytes)} -> "
+            f"{_size(self.nbytes)} ({saved:.0%} saved)."
+        )
+
+    def __repr__(self) -> str:
+        rows = [
+            (row.name or "(model)", row.scheme or "float", row.backend or "-", _size(row.nbytes))
+            for row in self.layers
+        ]
+        table = _aligned([("layer", "scheme", "backend", "size"), *rows])
+        reasons = ["why", *(row.reason for row in self.layers)]
+        return "\n".join([*map("  ".join, zip(table, reasons, strict=True)), self.summary()])
+
+
+def report(model: nn.Module) -> Report:
+    """Describe ``model`` as it is now, fallbacks included. Print the result for a table."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"report takes a torch.nn.Module, not a {type(model).__name__}.")
+    modules = {module: name for name, module in model.named_modules()}
+    inside = {part for m in modules if isinstance(m, Linear) for part in m.kernel.modules()}
+    rows, growth = [], 0
+    for module, name in modules.items():
+        if isinstance(module, Linear):
+            kernel: Any = module.kernel
+            size, spec = sum(tensor.nbytes for tensor in module.buffers()), module.spec
+            growth += spec.in_features * spec.out_features * spec.dtype.itemsize - size
+            why = module._selector.explain(kernel.chosen_by)
+            rows.append(LayerReport(name, str(spec.scheme), module.backend, why, size))
+        elif isinstance(module, Embedding):
+            head = module.head
+            why = f"shares the table of {modules.get(head, 'the head')}"
+            rows.append(LayerReport(name, str(head.scheme), head.backend, why, 0))
+        elif module not in inside:
+            own = list(module.parameters(recurse=False))
+            if (
+                floats.is_linear(module)
+                or surgery.float_reason(module)
+                or any(map(_is_matrix, own))
+            ):
+                size = sum(tensor.nbytes for tensor in own)
+                rows.append(LayerReport(name, None, None, _why_float(module), size))
+    total = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    return Report(tuple(rows), total, total + growth)
+
+
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return sum(length > 1 for length in parameter.shape) > 1
+
+
+def _why_float(module: nn.Module) -> str:
+    if reason := surgery.float_reason(module):
+        return reason
+    if isinstance(module, nn.Embedding):
+        return "an embedding that is not tied to a quantized head"
+    if floats.is_linear(module):
+        return floats.obstacle(module) or "qbackends.apply has not reached it"
+    return f"{type(module).__name__} is not a linear layer"
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:.1f} KiB"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)) for row in rows]

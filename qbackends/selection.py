@@ -1,0 +1,145 @@
+"""Choose a backend for a layer: by priority, then ``decline``, then a trial run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import registry, trial
+from .errors import BackendError, QuantWarning, describe
+from .interface import LayerSpec, QuantLinear
+from .registry import Backend
+from .weight import QuantWeight
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A backend, and why each one ahead of it was passed over."""
+
+    backend: Backend
+    refusals: Mapping[str, str]
+
+
+class Selector:
+    """A caller's ``backend=`` argument, with the verdicts of the trials run for it.
+
+    The layers of one model share one, so that each distinct spec is tried once.
+    """
+
+    def __init__(self, backend: str | Backend | Sequence[str | Backend] | None = None) -> None:
+        self.named: list[Backend] | None = None
+        if backend is not None:
+            wanted = backend if isinstance(backend, list | tuple) else [backend]
+            self.named = [registry.find(item) for item in wanted]
+            if not self.named:
+                raise BackendError("The list of backends is empty. Name one, or pass None.")
+        self._verdicts: dict[tuple[Backend, LayerSpec], str | None] = {}
+        self._announced: set[Backend] = set()
+
+    @classmethod
+    def of(cls, backend: BackendRequest) -> Selector:
+        """The selector for a ``backend=`` argument."""
+        return backend if isinstance(backend, Selector) else cls(backend)
+
+    def choose(
+        self, spec: LayerSpec, name: str = "", failed: Mapping[str, str] | None = None
+    ) -> Choice:
+        """The first backend that passes for ``spec`` and is not in ``failed``, or BackendError."""
+        refusals = dict(failed or {})
+        for backend in self.named or registry.automatic():
+            label = registry.label(backend)
+            if label in refusals:
+                continue
+            if (backend, spec) not in self._verdicts:
+                self._verdicts[backend, spec] = trial.refusal(backend, spec)
+            verdict = self._verdicts[backend, spec]
+            if verdict is None:
+                return Choice(backend, refusals)
+            refusals[label] = verdict
+        remedy = "Run `qbackends doctor`"
+        remedy += ", or pass backend=None to let qbackends choose." if self.named else "."
+        reasons = "".join(f"\n  {label} {why}" for label, why in refusals.items())
+        raise BackendError(f"No backend can run {layer_name(name)} ({spec}).{reasons}\n{remedy}")
+
+    def for_head(self, spec: LayerSpec) -> Selector:
+        """This selector, or an automatic one if every named backend declines the output layer."""
+        try:
+            self.choose(spec)
+        except BackendError:
+            verdicts = [self._verdicts[backend, spec] or "" for backend in self.named or ()]
+            if verdicts and all(verdict.startswith("declined") for verdict in verdicts):
+                return _Automatic(self)
+        return self
+
+    def build(
+        self,
+        weight: QuantWeight,
+        spec: LayerSpec,
+        name: str = "",
+        failed: Mapping[str, str] | None = None,
+    ) -> tuple[QuantLinear, Choice]:
+        """Pack ``weight``, which has no permutation, on the first backend that takes it."""
+        while True:
+            choice = self.choose(spec, name, failed)
+            try:
+                # Tensors made under inference_mode could not take part in a later backward pass.
+                with torch.inference_mode(False), torch.no_grad():
+                    return choice.backend(weight, spec), choice
+            except Exception as error:
+                if trial.is_out_of_memory(error):
+                    raise
+                why = f"failed to pack this weight: {describe(error)}"
+                failed = {**choice.refusals, registry.label(choice.backend): why}
+
+    def explain(self, choice: Choice) -> str:
+        """Why ``choice`` was made, for the report."""
+        if choice.refusals:
+            return "; ".join(f"{label} {why}" for label, why in choice.refusals.items())
+        return "asked for" if self.named else "highest priority"
+
+    def first_failure(self, backend: Backend) -> bool:
+        """True once for each backend, so that a model warns once and not once a layer."""
+        first = backend not in self._announced
+        self._announced.add(backend)
+        return first
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Selector:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _verdicts=dict(self._verdicts), _announced=set())
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.named and [registry.label(backend) for backend in self.named],)
+
+
+class _Automatic(Selector):
+    """Automatic choice for a head, which remembers the named backends' reasons."""
+
+    def __init__(self, named: Selector) -> None:
+        super().__init__()
+        self._verdicts = named._verdicts
+        self._declined = ", ".join(registry.label(backend) for backend in named.named or ())
+
+    def explain(self, choice: Choice) -> str:
+        return f"placed automatically, since {self._declined} declined this head"
+
+
+BackendRequest = str | Backend | Sequence[str | Backend] | Selector | None
+
+
+def layer_name(name: str) -> str:
+    """How messages refer to a layer, which has no name outside a model."""
+    return f"layer {name!r}" if name else "the layer"
+
+
+def _restore(labels: list[str] | None) -> Selector:
+    """Unpickle a selector. Saved weights outlive the plugins that were installed with them."""
+    try:
+        return Selector(labels)
+    except BackendError as error:
+        warnings.warn(f"Choosing backends automatically. {error}", QuantWarning, stacklevel=2)
+        return Selector()

@@ -1,0 +1,88 @@
+"""Put new modules into a model, keeping what was attached to the old ones."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .nn import floats
+from .nn.embedding import Embedding
+from .nn.linear import Linear
+from .planning import Target
+from .selection import Selector
+from .weight import QuantWeight
+
+_REASON = "_qbackends_float_reason"
+_NOT_INHERITED = {
+    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
+    *("in_features", "out_features", "forward", "_old_forward", "_hf_hook", _REASON),
+}
+
+
+def replace(model: nn.Module, names: Iterable[str], new: nn.Module) -> nn.Module:
+    """Put ``new`` at each of ``names``, and return the module that now stands there."""
+    for name in names:
+        if not name:  # the model is itself the layer, and the caller holds it
+            model.__dict__, model.__class__ = vars(new), type(new)
+            return model
+        path, _, attribute = name.rpartition(".")
+        parent = model.get_submodule(path)
+        _move_accelerate_hook(parent._modules.get(attribute), new)
+        parent._modules[attribute] = new
+        if attribute == "base_layer" and getattr(parent, "fan_in_fan_out", False):
+            vars(parent)["fan_in_fan_out"] = False  # PEFT's note that the weight is [in, out]
+    return new
+
+
+def inherit(new: nn.Module, old: nn.Module) -> None:
+    """Give ``new`` the hooks, training flag and loose attributes of ``old``.
+
+    The hook tables themselves are shared, so that handles taken earlier still remove their hooks.
+    """
+    standard = vars(nn.Module())
+    for key, value in vars(old).items():
+        if key not in _NOT_INHERITED and (
+            key in standard or not (key in vars(new) or hasattr(type(new), key))
+        ):
+            vars(new)[key] = value
+    new.train(old.training)
+
+
+def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Selector) -> Linear:
+    """Replace ``target`` with a layer that holds ``weight``, and let go of the float one."""
+    spec, old = target.spec, target.module
+    layer = Linear(
+        weight.to(spec.device),
+        floats.bias(old),
+        backend=selector,
+        dtype=spec.dtype,
+        name=target.name,
+    )
+    inherit(layer, old)
+    layer = target.module = replace(model, target.names, layer)  # type: ignore[assignment]
+    for names in target.tied:
+        tie(model, names, layer)
+    return layer
+
+
+def tie(model: nn.Module, names: list[str], head: Linear) -> None:
+    """Make the embedding at ``names`` read its rows from ``head``."""
+    replace(model, names, Embedding.tie(model.get_submodule(names[0]), head))
+
+
+def keep_float(module: nn.Module, reason: str) -> None:
+    """Note why ``module`` stays float, for the report and for a later ``apply``."""
+    vars(module)[_REASON] = reason
+
+
+def float_reason(module: nn.Module) -> str | None:
+    """What ``keep_float`` noted."""
+    return vars(module).get(_REASON)
+
+
+def _move_accelerate_hook(old: Any, new: nn.Module) -> None:
+    hook = vars(old).get("_hf_hook") if old is not None else None
+    if hook is not None and "_hf_hook" not in vars(new):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)

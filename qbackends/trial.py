@@ -1,0 +1,56 @@
+"""Run a backend at a layer's real shape before trusting it with that layer."""
+
+import torch
+
+from . import samples, tolerance
+from .errors import describe
+from .interface import LayerSpec, QuantLinear
+
+ROWS = (1, 5, 40)
+"""Kernels usually have one path for decoding, one for small batches and one for prompts."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Running out of memory is not a backend's fault, so it never counts against one."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    )
+
+
+def refusal(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
+    """Why ``backend`` must not serve ``spec``: it declines, raises or is wrong. None if it may."""
+    try:
+        reason = backend.decline(spec)
+        if reason is not None:
+            return f"declined: {reason}"
+        with torch.no_grad(), torch.autocast(spec.device.type, enabled=False):
+            fault = _fault(backend, spec)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        fault = describe(error)
+    return None if fault is None else f"failed its trial run: {fault}"
+
+
+def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
+    kernel = backend(samples.random_weight(spec), spec)
+    weight = samples.random_weight(spec)  # a copy that the kernel cannot have touched
+    x = samples.exact_input(spec, max(ROWS))
+    # The exact product costs more than the kernel's, so only these rows are compared.
+    compared = sorted({0, *(rows - 1 for rows in ROWS)})
+    exact, bound = tolerance.expected(x[compared], weight)
+    for rows in ROWS:
+        y = kernel.matmul(x[:rows].clone())
+        if (y.shape, y.dtype, y.device) != ((rows, spec.out_features), x.dtype, x.device):
+            return f"for {rows} rows it gave {y.dtype} {list(y.shape)} on {y.device}"
+        picked = [row for row in compared if row < rows]
+        # Copying to the CPU waits for the device, so a failed launch is raised here.
+        fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])
+        if fault is not None:
+            return f"for {rows} rows, {fault}"
+    # Saving and fallback go through unpack, so a wrong one would lose the weight for good.
+    for (_, ours), (_, theirs) in zip(weight.blocks(), kernel.unpack().blocks(), strict=True):
+        same = all(torch.equal(t, theirs.tensors()[name]) for name, t in ours.tensors().items())
+        if not same and not torch.equal(ours.dequantize(), theirs.dequantize()):
+            return "unpack() does not give back the weight"
+    return None
