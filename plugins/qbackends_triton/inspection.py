@@ -1,0 +1,119 @@
+"""Compile the kernels for a card that need not be here, and check the code that comes out.
+
+``python -m qbackends_triton.inspection sm_90 [--full]`` prints a line for each kernel.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from . import launcher, tiles
+from .layout import Layout
+from .tiles import CARDS, Card, Variant
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+# A group size shapes the code through the width of a plane and how many planes share a scale.
+# Larger groups differ from 256 only in a divisor, as 48 does from 16, and 96 from 32.
+_GROUPS = (16, 32, 64, 128, 256, 0)
+_OUTPUTS = (1, 1 << 20)  # too few to fill any card, and enough for all
+
+_TENSOR_CORE = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
+_WIDE_LOAD = re.compile(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\.|_load_dwordx4")
+_WIDE_STORE = re.compile(r"st\.global\S*\.v4\.b32|_store_dwordx4")
+_ATOMIC = re.compile(r"\b(atom|red)\.global|(global|buffer|flat)_atomic")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel: its assembly, its registers, and bytes of shared and spilled memory."""
+
+    code: str
+    registers: int
+    shared: int
+    spilled: int
+
+
+def compile_variant(variant: Variant, card: Card) -> Binary:
+    if not card.nvidia:
+        compiled = launcher.build(variant, GPUTarget("hip", card.target, card.warp))
+        code = compiled.asm["amdgcn"]
+        registers = _number(r"\.vgpr_count:\s+(\d+)", code)
+        spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", code)
+        return Binary(code, registers, compiled.metadata.shared, spilled)
+    compiled = launcher.build(variant, GPUTarget("cuda", int(card.target[3:]), card.warp))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(path)]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    code = compiled.asm["ptx"]  # not SASS: CUDA 13's disassembler does not know the V100
+    spilled = _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage)
+    return Binary(code, _number(r"REG:(\d+)", usage), compiled.metadata.shared, spilled)
+
+
+def faults(variant: Variant, card: Card, binary: Binary) -> list[str]:
+    """What is wrong with ``binary``, if it is meant to be ``variant`` on ``card``."""
+    found = []
+    if binary.shared > card.shared:
+        found.append(f"needs {binary.shared} bytes of shared memory, of {card.shared}")
+    if binary.spilled:
+        found.append(f"spills {binary.spilled} bytes")
+    if variant.kernel == "mma" and not _TENSOR_CORE.search(binary.code):
+        found.append("uses no tensor cores")
+    if variant.kernel != "reduce" and not _WIDE_LOAD.search(binary.code):
+        found.append("has no 16-byte load")
+    if variant.kernel == "dequantize" and not _WIDE_STORE.search(binary.code):
+        found.append("has no 16-byte store")
+    if _ATOMIC.search(binary.code):
+        found.append("uses atomics, so its results would not repeat")
+    return found
+
+
+def chosen(card: Card, full: bool) -> list[Variant]:
+    """All variants, or the first of each kernel for float16 and int4 in groups of 128."""
+    if not full:
+        usual = tiles.variants(card, Layout(4, 128), torch.float16, _OUTPUTS[1])
+        return list({variant.kernel: variant for variant in reversed(usual)}.values())[::-1]
+    kinds = itertools.product((4, 8, 2), _GROUPS, (False, True), _DTYPES, _OUTPUTS)
+    found = (
+        variant
+        for bits, group, fine, dtype, n in kinds
+        for variant in tiles.variants(card, Layout(bits, group, fine), dtype, n)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise RuntimeError(f"The compiler's report has nothing like {pattern!r}.")
+    return int(match[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=CARDS)
+    parser.add_argument("--full", action="store_true", help="every variant, not a sample")
+    options = parser.parse_args()
+    card = CARDS[options.target]
+    problems = []
+    for variant in chosen(card, options.full):
+        binary = compile_variant(variant, card)
+        print(f"{variant}: {binary.registers} registers, {binary.shared} bytes shared", flush=True)
+        problems += [f"{variant} {fault}" for fault in faults(variant, card, binary)]
+    sys.exit("\n".join(problems) or 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Compile a variant for a card, and launch it there or in the interpreter.
+
+Kernels are compiled from an explicit signature, not through ``kernel[grid](...)``. Triton then
+specializes on no value, so what ``inspection`` examines is what runs, and a launch skips the
+tens of microseconds that Triton spends on binding arguments.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from . import kernels
+from .tiles import Variant
+
+Kernel = Callable[..., None]
+"""Takes the grid's two sizes, then the run-time arguments: tensors, None and integers."""
+
+_FLOATS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+_POINTERS = {"codes": "*i16", "grids": "*i32", "fine": "*u8", "partials": "*fp32"}
+_INTERPRETER_LOCK = threading.Lock()  # the interpreter keeps its program id in a global
+
+
+def build(variant: Variant, target: GPUTarget) -> Any:
+    """Compile ``variant``. This needs no GPU."""
+    function = getattr(kernels, variant.kernel)
+    constants = _constants(variant, ptx=target.backend == "cuda")
+    types = _POINTERS | dict.fromkeys(("x", "y", "block"), _FLOATS[variant.dtype])
+    signature = {
+        name: "constexpr" if name in constants else types.get(name, "i32")
+        for name in function.arg_names
+    }
+    aligned = {
+        (position,): [["tt.divisibility", 16]]
+        for position, name in enumerate(function.arg_names)
+        if name in types or name == "k"
+    }
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    return triton.compile(ASTSource(function, signature, constants, aligned), target, options)
+
+
+@functools.cache
+def load(variant: Variant, index: int | None) -> Kernel:
+    """``variant``, ready to launch on GPU ``index``, which is current now and at each launch."""
+    if kernels.INTERPRETED:
+        return _interpreted(variant)
+    driver = triton.runtime.driver.active
+    compiled = build(variant, driver.get_current_target())
+    run = compiled.run  # builds Triton's launcher, and loads the binary onto the card
+    stream = driver.get_current_stream
+    constants = tuple(compiled.src.constants.values())
+
+    def kernel(tiles: int, splits: int, *arguments: Tensor | int | None) -> None:
+        # Given a tensor instead of its address, Triton would ask the driver about it.
+        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        handles = stream(index), compiled.function, compiled.packed_metadata
+        run(tiles, splits, 1, *handles, None, None, None, *values, *constants)  # None: no hooks
+
+    return kernel
+
+
+def _interpreted(variant: Variant) -> Kernel:
+    function = getattr(kernels, variant.kernel)
+    constants = _constants(variant, ptx=False)
+
+    def kernel(tiles: int, splits: int, *arguments: Tensor | int | None) -> None:
+        named = dict(zip(function.arg_names, arguments, strict=False))
+        if "steps" in named:  # Triton 3.6 cannot loop to a run-time bound under numpy 2.4
+            named["steps"] = tl.constexpr(named["steps"])
+        with _INTERPRETER_LOCK, np.errstate(all="ignore"):  # a GPU makes inf and NaN quietly
+            function[tiles, splits](**named, **constants)
+
+    return kernel
+
+
+def _constants(variant: Variant, ptx: bool) -> dict[str, int]:
+    known = variant.constants(ptx)
+    names = getattr(kernels, variant.kernel).arg_names
+    return {name: known[name] for name in names if name in known}

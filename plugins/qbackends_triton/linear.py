@@ -1,0 +1,146 @@
+"""The backend: it declines, packs, and sends each product to one of three regimes."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import qbackends
+
+from . import layout, tiles, toolchain
+from .layout import Layout
+from .product import Product, prepared
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_FEATURES = 1 << 30  # an index along one dimension is an int32, and may pass the end
+
+
+class _Interpreting:
+    """A class attribute that follows the environment, which may change after discovery."""
+
+    def __get__(self, instance: object, owner: type) -> bool:
+        return toolchain.interpreting()
+
+
+class TritonLinear(qbackends.QuantLinear):
+    """Multiplies straight from 2, 4 and 8-bit codes on NVIDIA and AMD GPUs."""
+
+    name = "triton"
+    priority = 100
+    interpreted: ClassVar[Any] = _Interpreting()
+    settings = ("card", "scratch_mib")
+    card: ClassVar[str] = ""
+    """Use the tiles of this target, such as "sm_75", in place of the device's own."""
+    scratch_mib: ClassVar[float] = 128.0
+    """The most memory that one call fills with dequantized weights."""
+
+    @classmethod
+    def decline(cls, spec: qbackends.LayerSpec) -> str | None:
+        reason = _device_problem(spec.device) or _layer_problem(spec)
+        if reason is None and cls.card and cls.card not in tiles.CARDS:
+            return f"there are no tiles for card={cls.card}; use one of {', '.join(tiles.CARDS)}"
+        return reason
+
+    def __init__(self, weight: qbackends.QuantWeight, spec: qbackends.LayerSpec) -> None:
+        super().__init__(weight, spec)
+        del self.packed, self.zeros
+        grids, fine = layout.pack_grids(weight)
+        self.codes: Tensor
+        self.grids: Tensor
+        self.fine: Tensor | None
+        self.register_buffer("codes", layout.pack_codes(weight, Layout.of(spec)))
+        self.register_buffer("grids", grids)
+        self.register_buffer("fine", fine)
+        self.scales = weight.scales.new_zeros(1)  # only the dtype, for unpack
+        self._product()  # compiles every kernel now, so that no request waits
+
+    def unpack(self) -> qbackends.QuantWeight:
+        return self._canonical(self.codes, self.grids, self.fine)
+
+    def rows(self, index: Tensor) -> Tensor:
+        codes, grids = self.codes.index_select(1, index), self.grids.index_select(1, index)
+        fine = None if self.fine is None else self.fine.index_select(1, index)
+        return self._canonical(codes, grids, fine).dequantize()
+
+    def matmul(self, x: Tensor) -> Tensor:
+        tensors = self._buffers  # a module's attributes are slow to read
+        return self._product()(x, tensors["codes"], tensors["grids"], tensors["fine"])
+
+    def _product(self) -> Product:
+        return prepared(self.spec, self._buffers["fine"] is not None, self.card, self.scratch_mib)
+
+    def _canonical(
+        self, codes: Tensor, grids: Tensor, fine: Tensor | None
+    ) -> qbackends.QuantWeight:
+        scheme, width = self.spec.scheme, self.spec.in_features
+        packed = layout.unpack_codes(codes, Layout.of(self.spec), width)
+        scales, zeros = layout.unpack_grids(grids, fine)
+        return qbackends.QuantWeight(
+            scheme, width, packed, scales.to(self.scales.dtype), None if scheme.symmetric else zeros
+        )
+
+    @classmethod
+    def describe(cls) -> str:
+        try:
+            version = sys.modules["triton"].__version__
+        except (KeyError, AttributeError):
+            version = next((found.version for found in metadata.distributions(name="triton")), None)
+        text = f"Triton {version or 'not installed'}"
+        return text + ", interpreted" * cls.interpreted + f", {cls.card} tiles" * bool(cls.card)
+
+    @classmethod
+    def compile_targets(cls) -> Sequence[str]:
+        return () if toolchain.triton_problem() else tuple(tiles.CARDS)
+
+    @classmethod
+    def compile_for(cls, target: str, full: bool) -> Iterable[str]:
+        # Another process, because the interpreter replaces the compiler for good in this one,
+        # and because a fault in the compiler is an abort.
+        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        command = [sys.executable, "-m", "qbackends_triton.inspection", target, *["--full"] * full]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise qbackends.BackendError(
+                f"The Triton kernels fail for {target} (exit status {done.returncode}). "
+                f"Run `{' '.join(command)}` to see more.\n{done.stderr.strip()[-4000:]}"
+            )
+        return done.stdout.splitlines()
+
+
+def _device_problem(device: torch.device) -> str | None:
+    interpreting = toolchain.interpreting()
+    if interpreting and device.type != "cpu":
+        return "TRITON_INTERPRET is set, which is for CPU tensors; unset it to run on a GPU"
+    if not interpreting and not (device.type == "cuda" and torch.cuda.is_available()):
+        reason = "it needs a CUDA or ROCm GPU (or TRITON_INTERPRET=1, to test it on the CPU)"
+        # Someone who asks why there is no GPU backend needs the whole list, not its first item.
+        lacking = toolchain.missing_tools()
+        if device.type == "cuda" or not torch.cuda.is_available():
+            lacking = [*filter(None, [toolchain.triton_problem()]), *lacking]
+        return reason + ". Also, " * bool(lacking) + "; and ".join(lacking)
+    if problem := toolchain.triton_problem():
+        return problem
+    from . import kernels
+
+    if bool(kernels.INTERPRETED) != interpreting:
+        return "TRITON_INTERPRET changed after the kernels were loaded; set it before Python starts"
+    return None if interpreting else toolchain.card_problem(device) or toolchain.driver_problem()
+
+
+def _layer_problem(spec: qbackends.LayerSpec) -> str | None:
+    if spec.scheme.codebook or spec.scheme.bits == 3:
+        return f"it has no kernel for {spec.scheme}; use int4, int8 or int2"
+    if Layout.of(spec).group % 16:
+        return f"its groups are multiples of 16, not {spec.scheme.group_size}; use 32, 64 or 128"
+    if spec.dtype not in _DTYPES:
+        return f"it has no kernel for {spec.dtype}; use float16, bfloat16 or float32"
+    if spec.out_features < 1 or max(spec.in_features, spec.out_features) > _MOST_FEATURES:
+        return "it needs between 1 and 2**30 inputs and outputs; split the layer"
+    return None

@@ -1,0 +1,211 @@
+"""Which kernel serves a product, and with what tiles: pure functions of the shape and the card."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from .layout import Layout, ceil_div
+
+MAX_SPLITS = 16
+_KIB = 1024
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU, as far as tiles depend on it.
+
+    Attributes:
+        target: "sm_90", "gfx942" and the like, or "interpreter".
+        processors: its multiprocessors or compute units.
+        shared: the bytes of shared memory that one program may have.
+    """
+
+    target: str
+    processors: int
+    shared: int
+
+    @property
+    def nvidia(self) -> bool:
+        return self.target.startswith("sm_")
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether ``tl.dot`` uses them. On a V100 or a T4 it does not, and it spills."""
+        return not self.nvidia or int(self.target[3:]) >= 80
+
+    @property
+    def warp(self) -> int:
+        return 64 if self.target.startswith("gfx9") else 32
+
+
+CARDS = {
+    card.target: card
+    for card in (
+        Card("sm_70", 80, 96 * _KIB),  # V100
+        Card("sm_75", 40, 64 * _KIB),  # T4
+        Card("sm_80", 108, 163 * _KIB),  # A100
+        Card("sm_86", 72, 99 * _KIB),  # A10
+        Card("sm_89", 128, 99 * _KIB),  # RTX 4090
+        Card("sm_90", 132, 227 * _KIB),  # H100
+        Card("sm_100", 148, 227 * _KIB),  # B200
+        Card("sm_120", 170, 99 * _KIB),  # RTX 5090
+        Card("gfx90a", 104, 64 * _KIB),  # MI210
+        Card("gfx942", 304, 64 * _KIB),  # MI300X
+    )
+}
+INTERPRETER = Card("interpreter", 4, 99 * _KIB)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled kernel. No size of a layer or an input is part of it.
+
+    Attributes:
+        rows, outputs: the tile of the result that one program makes.
+        chunks: the chunks that a program reads in one step of its loop.
+        stages: the steps whose loads are under way at once, through shared memory.
+    """
+
+    kernel: str
+    dtype: torch.dtype
+    layout: Layout | None
+    warps: int
+    outputs: int
+    rows: int = 1
+    chunks: int = 1
+    stages: int = 1
+
+    def constants(self, ptx: bool) -> dict[str, int]:
+        """The values of compile-time arguments, by name. A kernel takes those that it names."""
+        constants = {
+            "ROWS": self.rows,
+            "OUTPUTS": self.outputs,
+            "CHUNKS": self.chunks,
+            "STAGES": self.stages,
+            "SPLITS": MAX_SPLITS,
+            "PTX": ptx,
+        }
+        if layout := self.layout:
+            constants |= {"BITS": layout.bits, "GROUP": layout.group, "FINE": layout.fine}
+            constants |= {"PLANE": layout.plane, "SHARE": layout.planes // layout.runs}
+        return constants
+
+    def __str__(self) -> str:
+        text = f"{self.kernel} {str(self.dtype).removeprefix('torch.')}"
+        if layout := self.layout:
+            text += f" int{layout.bits}-{f'g{layout.group}' if layout.group else 'row'}"
+            text += " float32-scales" * layout.fine
+        return f"{text} {self.rows}x{self.outputs}, {self.warps} warps"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A grid of ``tiles`` by ``splits`` programs, each of which loops ``steps`` times."""
+
+    variant: Variant
+    tiles: int
+    splits: int
+    steps: int
+
+
+def fused_rows(card: Card, layout: Layout, dtype: torch.dtype) -> int:
+    """The most rows to multiply straight from the codes.
+
+    Dequantizing first moves nine times the bytes of an int4 weight. Up to here the fused kernels
+    pass over the codes twice with tensor cores, and six times without.
+    """
+    return 128 if card.tensor_cores else 6 * _gemv_rows(layout, dtype)
+
+
+def fused(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int) -> Variant:
+    """The kernel for ``m`` rows, up to ``fused_rows``, and ``n`` outputs."""
+    if m == 1 or not card.tensor_cores:
+        variant = _gemv(card, layout, dtype, min(m if m <= 2 else 4, _gemv_rows(layout, dtype)), n)
+    else:
+        variant = _mma(card, layout, dtype, rows=16 if m <= 16 else 32 if m <= 32 else 64)
+    return _widened(card, variant, n)
+
+
+def dequantizer(card: Card, layout: Layout, dtype: torch.dtype, n: int) -> Variant:
+    return _widened(
+        card, Variant("dequantize", dtype, layout, _THREADS // card.warp, outputs=128), n
+    )
+
+
+def reducer(card: Card, dtype: torch.dtype, n: int) -> Variant:
+    return _widened(
+        card, Variant("reduce", dtype, None, _THREADS // card.warp, outputs=256), 64 * n
+    )
+
+
+def variants(card: Card, layout: Layout, dtype: torch.dtype, n: int) -> list[Variant]:
+    """Every kernel that a layer with ``n`` outputs can need, whatever lengths arrive."""
+    rows = range(1, fused_rows(card, layout, dtype) + 1)
+    products = dict.fromkeys(fused(card, layout, dtype, m, n) for m in rows)
+    return [*products, reducer(card, dtype, n), dequantizer(card, layout, dtype, n)]
+
+
+def launch(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int, k: int) -> Launch:
+    """How to multiply [m, k] by an [n, k] weight, for ``m`` up to ``fused_rows``."""
+    variant = fused(card, layout, dtype, m, n)
+    tiles = ceil_div(m, variant.rows) * ceil_div(n, variant.outputs)
+    steps = ceil_div(k, layout.chunk * variant.chunks)
+    if variant.kernel == "gemv":
+        # Its programs split K among their own threads, so it pays for a second launch only
+        # where half the card would be idle.
+        splits = 1 if 2 * tiles > card.processors else min(2 * card.processors // tiles, steps // 2)
+    else:
+        # As many as are resident at once, and with enough steps each to fill the pipeline.
+        resident = 4 if variant.rows == 16 else 2
+        splits = min(resident * card.processors // tiles, steps // 4)
+    each = ceil_div(steps, max(1, min(splits, MAX_SPLITS)))
+    return Launch(variant, tiles, ceil_div(steps, each), each)
+
+
+def block_outputs(n: int, k: int, dtype: torch.dtype, scratch: int) -> int:
+    """The outputs to dequantize at once: even blocks within ``scratch`` bytes, if one row fits."""
+    most = max(1, scratch // (k * dtype.itemsize))
+    if most >= n:
+        return n
+    unit = min(256, 1 << most.bit_length() - 1)  # whole tiles of the vendor's matmul
+    blocks = ceil_div(n, most // unit * unit)
+    return ceil_div(n, blocks * unit) * unit
+
+
+def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:
+    """The most rows whose inputs, 8 for each plane, fit in 64 of a thread's registers."""
+    return min(4, 32 // (layout.planes * dtype.itemsize))
+
+
+def _gemv(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
+    # Four outputs to a thread halve the work on the inputs, where their scales leave room.
+    roomy = layout.runs * (1 + layout.fine) <= 2 and dtype.itemsize * layout.planes <= 8
+    outputs = 32 if roomy else 16
+    # A multiprocessor has registers for 256 to 384 of these threads. Where there are enough
+    # programs, they are halved, so that one starts or ends while another streams.
+    threads = _THREADS // 2 if rows == 1 and n > outputs * card.processors else _THREADS
+    chunks = threads // layout.plane
+    return Variant("gemv", dtype, layout, threads // card.warp, outputs, rows, chunks)
+
+
+def _mma(card: Card, layout: Layout, dtype: torch.dtype, rows: int) -> Variant:
+    # With two warps, Triton uses mma.sync and keeps everything in registers. Hopper's wgmma, at
+    # a fence and a wait for each plane, pays only with more rows; Blackwell's tcgen05 would move
+    # each group's sums through tensor memory.
+    two = card.target[:5] in ("sm_10", "sm_11") or (card.target, rows) == ("sm_90", 16)
+    warps = 2 if two else 8 if rows == 64 else 4
+    # A thread holds 32 of the tile's totals, and as many sums for each group in progress.
+    outputs = min(128, 32 * card.warp * warps // rows)
+    stage = outputs * (2 * layout.plane + 4 * layout.runs) + rows * layout.chunk * dtype.itemsize
+    stages = max(2, min(4, card.shared // 2 // stage)) if card.nvidia else 1
+    return Variant("mma", dtype, layout, warps, outputs, rows, stages=stages)
+
+
+def _widened(card: Card, variant: Variant, n: int) -> Variant:
+    """The interpreter's time goes by programs, not by elements, so it gets fewer and wider ones."""
+    if card != INTERPRETER:
+        return variant
+    return replace(variant, outputs=max(variant.outputs, min(1 << (n - 1).bit_length(), 2048)))
