@@ -30,11 +30,11 @@ def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
 def exact_input(spec: LayerSpec, rows: int, seed: int = 0) -> Tensor:
     """[rows, in] that every float dtype, and 8-bit rounding in any blocks, holds exactly.
 
-    The values are whole steps of 1/64. Every fourth one, and the last, is 127 steps, so each
-    block of a row has the same scale.
+    The values are whole steps of 1/1024. Every fourth one, and the last, is 127 steps, so each
+    block of a row has the same scale. All are below 1/8, so that none counts as an outlier.
     """
     generator = torch.Generator().manual_seed(seed)
     steps = torch.randint(-127, 128, (rows, spec.in_features), generator=generator, device="cpu")
     for columns in (slice(None, None, 4), slice(-1, None)):
         steps[:, columns] = torch.where(steps[:, columns] < 0, -127, 127)
-    return (steps / 64).to(spec.device, spec.dtype)
+    return (steps / 1024).to(spec.device, spec.dtype)

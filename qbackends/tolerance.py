@@ -8,6 +8,9 @@ from torch import Tensor
 from .weight import QuantWeight
 
 _FLOAT32_ROUNDING = 2.0**-24
+_DRIFT = 2.0**-14
+"""Relative error that does not average out: a float32 sum of 4096 equal terms rounds the same
+way at each step, and libraries write constants such as 1/127**2 to five good digits."""
 
 
 def expected(
@@ -18,7 +21,7 @@ def expected(
     Pass ``activation_bits`` only for inputs that this many bits do not hold exactly.
     """
     info = torch.finfo(x.dtype)
-    rounding = max(info.eps / 2, _FLOAT32_ROUNDING)
+    rounding = max(info.eps / 2, _matmul_rounding(x.device))
     x = x.detach().cpu().double()
     exact = x.new_empty(x.shape[0], weight.out_features)
     bound = torch.empty_like(exact)
@@ -29,17 +32,19 @@ def expected(
         size = exact[:, rows].abs()
         # A kernel may multiply by the code and take the zero point off afterwards, so its
         # terms are as large as the grid's reach even where the weight is zero.
-        terms = values.abs().add_(_reach(block))
+        terms = values.abs().add_(_reach(block, info.smallest_normal))
         total = x.abs() @ terms.T
         spread = (x.square() @ terms.square_().T).sqrt()
         # Summing K terms in float32: each addition rounds a partial sum, and the errors add
         # like a random walk.
         error = _FLOAT32_ROUNDING * (2 * math.sqrt(x.shape[1]) * (size + 2 * spread) + 4 * total)
+        error += _DRIFT * size
         # Rounding the scales, the dequantized weights and the result to the input's dtype.
         error += rounding * (3 * size + 2 * spread) + info.smallest_normal * info.eps
         if activation_bits is not None:
             # Each input moves by up to half a step of its row's grid: 2 steps is 7 deviations.
-            step = x.abs().amax(1, keepdim=True) / (2 ** (activation_bits - 1) - 1)
+            # Declaring fewer than 8 bits buys no more room.
+            step = x.abs().amax(1, keepdim=True) / (2 ** (max(activation_bits, 8) - 1) - 1)
             error += 2 * step * values.norm(dim=1)
         bound[:, rows] = error
     return exact, bound
@@ -50,10 +55,10 @@ def mismatch(result: Tensor, exact: Tensor, bound: Tensor) -> str | None:
     if result.shape != exact.shape:
         return f"the result has shape {list(result.shape)}, not {list(exact.shape)}"
     result = result.detach().cpu().double()
+    if bool(((result - exact).abs_() <= bound).all()):
+        return None
     excess = ((result - exact).abs() / bound).nan_to_num(nan=math.inf)
     wrong = int((excess > 1).sum())
-    if not wrong:
-        return None
     worst = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape))
     return (
         f"{wrong} of {excess.numel()} values are wrong: at {list(worst)} it gave "
@@ -61,9 +66,23 @@ def mismatch(result: Tensor, exact: Tensor, bound: Tensor) -> str | None:
     )
 
 
-def _reach(weight: QuantWeight) -> Tensor:
-    """[out, in]: half the span of the grid that each weight lies on."""
+def _matmul_rounding(device: torch.device) -> float:
+    """How float32 factors are rounded on ``device``: the user may have asked torch for less."""
+    if device.type == "cuda":
+        flags = torch.backends.cuda.matmul
+        mode = getattr(flags, "fp32_precision", None) or ("tf32" if flags.allow_tf32 else "")
+    else:
+        mode = getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", "")
+    return {"tf32": 2.0**-10, "bf16": 2.0**-8}.get(mode, _FLOAT32_ROUNDING)
+
+
+def _reach(weight: QuantWeight, smallest: float) -> Tensor:
+    """[out, in]: half the span of the grid that each weight lies on.
+
+    It is 0 or at least ``smallest``, below which a float's spacing stops shrinking.
+    """
     scheme, width = weight.scheme, weight.in_features
     reach = weight.scales.double().abs() * (1 if scheme.codebook else 1 << scheme.bits - 1)
+    reach = torch.where(reach > 0, reach.clamp(min=smallest), 0)
     reach = reach.repeat_interleave(scheme.group_width(width), dim=1)[:, :width]
     return reach if weight.perm is None else reach[:, weight.perm.argsort()]

@@ -1,0 +1,50 @@
+"""NF4 and FP4. The inputs are not rounded."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import qbackends
+
+from .library import by_blocks, ops
+
+GROUP_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
+
+
+def pack(weight: qbackends.QuantWeight) -> Tensor:
+    """uint8 [out, padded in / 2], the first code of each pair in the high nibble.
+
+    bitsandbytes' groups run on from one row into the next, so rows are padded to whole groups.
+    """
+    words = weight.scales.shape[1] * (weight.scheme.group_size or 0) // 8
+    packed = pad(weight.packed, (0, words - weight.packed.shape[1]))
+    return _swap_nibbles(packed.flatten().view(torch.uint8)).view(-1, 4 * words)
+
+
+def unpack(codes: Tensor, in_features: int) -> Tensor:
+    """The inverse of ``pack``: canonical int32 [out, words]."""
+    return _swap_nibbles(codes).view(torch.int32)[:, : -(-in_features // 8)].contiguous()
+
+
+def matmul(x: Tensor, codes: Tensor, scales: Tensor, scheme: qbackends.Scheme) -> Tensor:
+    """[m, in] -> [m, out]."""
+    width = 2 * codes.shape[1]
+    # Most CPUs multiply float32 several times faster than either 16-bit type.
+    inputs = x.float() if x.is_cpu else x
+    if width != x.shape[1] or inputs.data_ptr() % 16:  # CUDA loads 16 aligned bytes at a time
+        inputs = pad(inputs, (0, width - x.shape[1]))
+    gemm = ops().gemm_4bit.default
+
+    def product(rows: slice) -> Tensor:
+        block, absmax = codes[rows], scales[rows].flatten()
+        shape = (len(block), width)
+        y: Tensor = gemm(
+            inputs, block.view(-1, 1), shape, absmax, scheme.group_size, scheme.codebook
+        )
+        return y
+
+    return by_blocks(product, inputs, len(codes)).to(x.dtype)
+
+
+def _swap_nibbles(data: Tensor) -> Tensor:
+    return (data << 4).bitwise_or_(data >> 4)

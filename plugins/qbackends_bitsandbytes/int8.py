@@ -1,0 +1,70 @@
+"""LLM.int8(): rows rounded to int8, with the outlier columns multiplied in float."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import qbackends
+
+from .library import by_blocks, ops
+
+SCHEME = qbackends.Scheme(bits=8)
+MAX_INPUTS = 2**31 // (127 * 128)
+_HALF = torch.finfo(torch.float16)
+
+
+def pack(weight: qbackends.QuantWeight) -> Tensor:
+    """The signed codes, int8 [out, in]."""
+    return (weight.codes() ^ 0x80).contiguous().view(torch.int8)
+
+
+def unpack(codes: Tensor) -> Tensor:
+    """The inverse of ``pack``: canonical int32 [out, words]."""
+    return pad(codes.view(torch.uint8) ^ 0x80, (0, -codes.shape[1] % 4)).view(torch.int32)
+
+
+def matmul(x: Tensor, codes: Tensor, absmax: Tensor, threshold: float) -> Tensor:
+    """[m, in] -> [m, out]. The outlier columns are local to the call, so calls cannot race."""
+    rounded, peaks, outliers = round_rows(x, threshold)
+    if not x.is_cpu and x.dtype != torch.float16:
+        return wide_product(x, rounded, codes, peaks, absmax, outliers)
+    mixed = ops().int8_mixed_scaled_mm.default
+    return by_blocks(
+        lambda rows: mixed(x, rounded, codes[rows], peaks, absmax[rows], outliers)[0], x, len(codes)
+    )
+
+
+def round_rows(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
+    """``x`` as int8 [m, in], the float32 size that 127 stands for in each row, and the outliers."""
+    quantize = ops().int8_vectorwise_quant.default
+    peak = x.abs().amax(1)
+    low, high = peak.aminmax()
+    if _HALF.smallest_normal <= low.item() and high.item() <= _HALF.max:
+        # A private copy: on the CPU this operator writes to its input.
+        return tuple(quantize(x.to(torch.float16, copy=True), threshold))
+
+    # The operator takes float16, so a power of two brings each row into that range. A large
+    # value needs no help if the threshold sends it round the operator.
+    peak = peak.float()
+    outside = peak < _HALF.smallest_normal
+    if not 0 < threshold <= _HALF.max:
+        outside |= peak > _HALF.max
+    factor = torch.where(outside, torch.exp2(peak.frexp().exponent.clamp(-126, 127).float()), 1)
+    rounded, peaks, outliers = quantize((x / factor.unsqueeze(1)).half(), threshold)
+    # CUDA's maximum passes over a NaN, which would then vanish from the result.
+    return rounded, torch.where(peak.isnan(), peak, peaks * factor), outliers
+
+
+def wide_product(
+    x: Tensor,
+    rounded: Tensor,
+    codes: Tensor,
+    peaks: Tensor,
+    absmax: Tensor,
+    outliers: Tensor | None,
+) -> Tensor:
+    """``int8_mixed_scaled_mm`` in float32. CUDA's own passes through float16, and overflows."""
+    y: Tensor = ops().int8_linear_matmul.default(rounded, codes) * (peaks / 127).unsqueeze(1)
+    if outliers is not None and outliers.numel():
+        y.addmm_(x[:, outliers].float(), codes[:, outliers].float().T)
+    return y.mul_(absmax / 127).to(x.dtype)
