@@ -1,0 +1,64 @@
+"""Training: gradients through a layer, and LoRA on a model."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..bench import Bench, within
+from ..catalog import check
+from ..subject import Skip, Subject, require
+from ..tiny import models
+
+
+def gradient_is_right(bench: Bench, x: Tensor, dy: Tensor) -> None:
+    require(x.grad is not None, "the input got no gradient")
+    assert x.grad is not None
+    dy, values = dy.cpu().double(), bench.weight.dequantize().cpu().double()
+    rounding = max(torch.finfo(x.dtype).eps, 2.0**-16)
+    within(x.grad, dy @ values, rounding * (dy.abs() @ values.abs()))
+
+
+@check("training")
+def gradients(subject: Subject) -> None:
+    """The input's gradient is dy times W, also when the result is edited in place."""
+    for spec in subject.some(subject.families(limit=4, dtypes=True), 2):
+        bench = Bench(subject, spec)
+        layer, dy = bench.linear(), bench.normal(5, width=spec.out_features)
+        subject.case(f"{spec}, backward")
+        x = bench.input(5).requires_grad_()
+        with torch.enable_grad():
+            y = layer(x)
+            layer(bench.input(5, seed=1).requires_grad_())
+            bench.compare(y, x)
+            y.mul_(2).backward(dy / 2)
+        gradient_is_right(bench, x, dy)
+
+
+@check("training")
+def lora(subject: Subject) -> None:
+    """Stock PEFT, with gradient checkpointing: the adapters' gradients are the twin's."""
+    subject.doing("importing peft", 4)
+    try:
+        import peft
+    except ImportError:
+        raise Skip("it needs peft: pip install peft") from None
+
+    def gradients(model: Any, ids: Tensor) -> Tensor:
+        torch.manual_seed(0)
+        targets = ["q_proj", "down_proj"]
+        config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        wrapped = peft.get_peft_model(model, config).train()
+        with torch.enable_grad():
+            wrapped(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        grads = [p.grad for p in wrapped.parameters() if p.requires_grad]
+        require(all(grad is not None for grad in grads), "an adapter got no gradient")
+        return torch.cat([grad.flatten() for grad in grads])
+
+    for tiny in models(subject, turn=1):
+        ids = tiny.ids(2, subject.pick(12, 4))
+        subject.case(f"{tiny.name}, a LoRA step", 2)
+        wanted = gradients(copy.deepcopy(tiny.twin), ids)
+        tiny.close(gradients(tiny.model, ids), wanted, "adapters' gradients")

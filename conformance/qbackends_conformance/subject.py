@@ -1,0 +1,151 @@
+"""The backend under test, and the layers that it accepts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import product
+from typing import TypeVar
+
+import torch
+
+from qbackends import LayerSpec, QuantLinear, Scheme
+
+from .results import tally
+
+T = TypeVar("T")
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_COMMON = ("int8", "int4-g64", "nf4", "int4-g32-sym", "int4-g128", "int8-g32", "int2-g32")
+COMMON = tuple(map(Scheme.parse, _COMMON))
+_GROUPS = (64, 128, 32, None, 16, 256, 24)
+_LINEAR = [Scheme(*scheme) for scheme in product((4, 8, 2, 3), _GROUPS, (False, True))]
+_TABLES = [Scheme(4, size, True, book) for size in (64, 128, 32, None) for book in ("nf4", "fp4")]
+SCHEMES = tuple(dict.fromkeys([*COMMON, *_LINEAR, *_TABLES]))
+_STEPS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+
+class Failure(Exception):
+    """The backend is wrong. The message says what differed."""
+
+
+class Skip(Exception):
+    """This machine cannot run the check, or the check does not apply."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Failure(message)
+
+
+@dataclass
+class Subject:
+    """A backend on a device, and the tally of one check.
+
+    Interpreted kernels are some thousand times slower, so for them ``pick`` and ``some`` choose
+    less work.
+    """
+
+    backend: type[QuantLinear]
+    device: torch.device
+    full: bool = False
+    seed: int = 0
+    heartbeat: Callable[[str, float], None] = lambda case, patience: None
+    current: str = ""
+    cases: int = 0
+    declined: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def doing(self, text: str, patience: float = 1) -> None:
+        """Name the work in hand, for a failure to quote. It may take ``patience`` timeouts."""
+        self.current = text
+        slow = self.full or self.backend.interpreted or self.device.type != "cpu"
+        self.heartbeat(text, patience * (5 if slow else 1))
+
+    def case(self, text: str, patience: float = 1) -> None:
+        """Count a case that is about to run the backend."""
+        self.cases += 1
+        self.doing(text, patience)
+
+    def pick(self, usual: T, interpreted: T, full: T | None = None) -> T:
+        if self.backend.interpreted:
+            return interpreted
+        return full if self.full and full is not None else usual
+
+    def some(self, items: Sequence[T], interpreted: int) -> list[T]:
+        """All of ``items``; when interpreted, only so many, evenly spread."""
+        count = interpreted * (3 if self.full else 1)
+        if not self.backend.interpreted or len(items) <= count:
+            return list(items)
+        return [items[i * (len(items) - 1) // max(count - 1, 1)] for i in range(count)]
+
+    def accepts(self, spec: LayerSpec) -> bool:
+        """Ask the backend, and keep its reason if it declines."""
+        reason = self.backend.decline(spec)
+        if reason is None:
+            return True
+        require(
+            isinstance(reason, str) and reason.strip(),
+            f"decline({spec}) returned {reason!r}, which is neither None nor a reason",
+        )
+        tally(self.declined, reason)
+        return False
+
+    def formats(self) -> list[LayerSpec]:
+        """A small accepted layer for each scheme and dtype that has one."""
+        return list(_formats(self.backend, self.device))
+
+    def near(self, spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:
+        """The accepted layer like ``spec`` that is next above these sizes, or else ``spec``."""
+        return _near(self.backend, resized(spec, inputs, outputs)) or spec
+
+    def families(
+        self,
+        inputs: int = 128,
+        outputs: int = 48,
+        *,
+        limit: int | None = None,
+        dtypes: bool = False,
+    ) -> list[LayerSpec]:
+        """Accepted layers of about these sizes, one for each kind of scheme.
+
+        They are in the widest dtype accepted, or with ``dtypes`` in each one. Sizes grow until
+        the backend accepts them, so that one which needs whole tiles is still tested.
+        """
+        formats = self.formats()
+        if not formats:
+            for scheme in COMMON:
+                self.accepts(LayerSpec(scheme, inputs, outputs, self.device, DTYPES[0]))
+        schemes: list[Scheme] = []
+        for scheme in dict.fromkeys(spec.scheme for spec in formats):
+            kinds = {(chosen.bits, chosen.codebook) for chosen in schemes}
+            if scheme in COMMON or (scheme.bits, scheme.codebook) not in kinds:
+                schemes.append(scheme)
+        if self.backend.interpreted:
+            limit = min(limit or 2, 2)
+        elif self.full:
+            limit = None
+        specs: list[LayerSpec] = []
+        for scheme in schemes[:limit]:
+            accepted = [spec for spec in formats if spec.scheme == scheme]
+            specs += [self.near(spec, inputs, outputs) for spec in accepted[: 3 if dtypes else 1]]
+        return specs
+
+
+def resized(spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:
+    return LayerSpec(spec.scheme, inputs, outputs, spec.device, spec.dtype)
+
+
+@cache
+def _formats(backend: type[QuantLinear], device: torch.device) -> tuple[LayerSpec, ...]:
+    specs = (LayerSpec(s, 64, 16, device, dtype) for s in SCHEMES for dtype in DTYPES)
+    return tuple(found for spec in specs if (found := _near(backend, spec)))
+
+
+@cache
+def _near(backend: type[QuantLinear], spec: LayerSpec) -> LayerSpec | None:
+    widths = {-(-spec.in_features // step) * step for step in (*_STEPS, 24)}
+    heights = {-(-spec.out_features // step) * step for step in _STEPS}
+    for sizes in sorted(product(widths, heights), key=lambda sizes: (sizes[0] * sizes[1], sizes)):
+        if backend.decline(candidate := resized(spec, *sizes)) is None:
+            return candidate
+    return None

@@ -1,0 +1,70 @@
+"""``qbackends conformance``."""
+
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import UsageError
+
+Names = list[str] | None
+
+
+def conformance(
+    backend: Annotated[
+        Names, typer.Option(help="A backend, with any settings. Repeatable. Default: every one.")
+    ] = None,
+    device: Annotated[Names, typer.Option(help="Such as cpu or cuda. Default: every one.")] = None,
+    only: Annotated[
+        Names, typer.Option(help="A topic or a check, such as shapes or shapes/rows. Repeatable.")
+    ] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Whole layer shapes, and more of everything.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Varies weights and inputs.")] = 0,
+    timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds without progress after which a case has hung.")
+    ] = 60,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JSON here.")] = None,
+    junit: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JUnit here.")] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write Markdown here.")
+    ] = None,
+) -> None:
+    """Test backends against the plugin contract. Exits 0 only if they really ran and passed."""
+    if missing := [name for name in ("hypothesis", "psutil") if find_spec(name) is None]:
+        raise UsageError(
+            f"The conformance suite needs {' and '.join(missing)}. "
+            "Run: pip install 'qbackends[conformance]'"
+        )
+    from qbackends_conformance import report
+    from qbackends_conformance.results import Options, Run
+    from qbackends_conformance.supervisor import Supervisor
+
+    from ..progress import track
+
+    writers = ((json, report.as_json), (junit, report.junit), (markdown, report.markdown))
+    files = [(path, writer) for path, writer in writers if path is not None]
+    for path, _ in files:
+        _write(path, "")  # a bad path is found now, and no stale report outlives a killed run
+    backends, devices, checks = (tuple(names or ()) for names in (backend, device, only))
+    options = Options(backends, devices, checks, full, seed, timeout)
+    with closing(Supervisor(options)) as supervisor:
+        run = Run(options, supervisor.survey())
+        for job in track(run.survey.jobs, "Checking", "check"):
+            run.results.append(supervisor.run(job))
+    report.show(run)
+    for path, writer in files:
+        _write(path, writer(run))
+    if not run.passed:
+        raise typer.Exit(1)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write the report {path}: {error}. Give another path.") from None
