@@ -1,0 +1,1 @@
+"""Checkpoint folders <-> models: finding and checking files, ``load`` and ``save``."""

@@ -1,0 +1,254 @@
+"""Match a checkpoint to a model before any weight is read, and refuse one that does not fit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import surgery
+from ..errors import CheckpointError, describe
+from ..nn import floats
+from ..nn.scaled import Scaled
+from ..weight import row_blocks
+from . import legacy, native, skeleton
+from .files import Entry
+from .routes import Route, find_routes, is_transposed
+from .stored import Checkpoint, Layer, dotted, files_of
+
+_STALE = re.compile(
+    r"(^|\.)(inv_freq|masked_bias|causal_mask|position_ids|(cos|sin)_cached|_float_tensor)$"
+)
+_MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
+_LAST_NUMBER = re.compile(r"(.*\.)(\d{1,6})(\..*)")
+
+
+class Layout:
+    """Where each tensor of ``model`` comes from. It unties what the checkpoint stores apart.
+
+    Attributes:
+        stored: the tensors and quantized layers, a layer under the name of its ``.weight``.
+        origins: for each name in the model's state dict, its route and its name in that route.
+        ties: for each name that shares its tensor, all the names of that tensor.
+        absent: constants that the model computes, and does not store.
+        inputs: the inputs that the model gives each quantized layer.
+        outputs: the rows of each quantized layer.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self.checkpoint, self.model = checkpoint, model
+        self.stored: dict[str, Entry | Layer] = dict(checkpoint.floats)
+        for name, layer in checkpoint.layers.items():
+            if self.stored.setdefault(key := dotted(name, "weight"), layer) is not layer:
+                raise layer.error(f"the float tensor '{key}' is surplus")
+        self._scale_activations()
+        self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self.origins: dict[str, tuple[Route, str]] = {}
+        self.ties: dict[str, list[str]] = {}
+        self.inputs: dict[str, int] = {}
+        self.outputs: dict[str, int] = {}
+        is_ours = checkpoint.format is native.FORMAT
+        self._markers = {key for key in self.stored if is_ours and self._is_marker(key)}
+        kind = checkpoint.config.get("model_type")
+        names = {key: legacy.rename(kind, key) for key in self.stored if key not in self._markers}
+        routes, unplaced = find_routes(model, names, conversions=not is_ours)
+        for route in routes:
+            self._accept(route)
+        self._tie()
+        missing = [key for key in self.state if key not in self.origins]
+        self.absent = [key for key in missing if self._is_constant(key)]
+        self._refuse(
+            [key for key in missing if key not in self.absent],
+            [key for key in unplaced if not self._is_excused(key)],
+        )
+
+    def is_quantized(self, key: str) -> bool:
+        """Whether any of the model's tensor ``key`` is stored quantized."""
+        return key in self.origins and any(k in self.inputs for k in self.origins[key][0].keys)
+
+    def owner(self, key: str) -> Any:
+        return self.model.get_submodule(key.rpartition(".")[0])
+
+    def entries(self, keys: Iterable[str]) -> list[Entry]:
+        items = [self.stored[key] for key in keys]
+        return [e for i in items for e in (i.entries.values() if isinstance(i, Layer) else [i])]
+
+    def _is_marker(self, key: str) -> bool:
+        entry, own = self.stored[key], self.state.get(key)
+        return (
+            isinstance(entry, Entry)
+            and native.is_marker(entry)
+            and own is not None
+            and own.ndim > 1
+        )
+
+    def _scale_activations(self) -> None:
+        """AWQ stores scales for some activations, and its settings do not say so."""
+        if self.checkpoint.format is None or self.checkpoint.format.name not in (
+            "awq",
+            native.NAME,
+        ):
+            return
+        modules = dict(self.model.named_modules())
+        kinds = {_any_block(key.removesuffix(".scales")) for key in self.stored if ".scales" in key}
+        for name, module in modules.items():
+            if _any_block(name) in kinds and not module.state_dict():
+                siblings = modules[name.rpartition(".")[0]].children()
+                matrices = [floats.matrix(m) for m in siblings if floats.is_linear(m)]
+                if matrices:
+                    scales = matrices[0].new_empty(max(map(len, matrices)))
+                    surgery.replace(self.model, [name], Scaled(module, scales))
+
+    def _accept(self, route: Route) -> None:
+        self._check_parts(route)
+        try:
+            results = route.run(lambda key: self._stand_in(key, route))
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise self._misfit(route, f"cannot make '{route.target}': {describe(error)}") from error
+        for name, result in results.items():
+            own = self.state.get(name)
+            if own is None or name in self.origins:
+                raise self._misfit(route, f"is surplus: the model needs no more for '{name}'")
+            if result.shape != own.shape:
+                raise self._misfit(
+                    route,
+                    f"has the wrong shape: it makes '{name}' {list(result.shape)}, but "
+                    f"{self.checkpoint.config_file.name} describes {list(own.shape)}",
+                )
+            self.origins[name] = route, name
+
+    def _check_parts(self, route: Route) -> None:
+        """Name what is missing among experts, which a stack's shape would only hint at."""
+        target = self.state[route.target]
+        for part, keys in route.sources.items():
+            found = {int(m[2]): m for key in keys if (m := _LAST_NUMBER.fullmatch(key))}
+            if "*" in part and found:
+                count = max(len(found), len(target) if target.ndim == 3 else 0)
+                if (index := min(set(range(count)) - found.keys(), default=None)) is not None:
+                    lost = next(iter(found.values())).expand(rf"\g<1>{index}\g<3>")
+                    self._refuse([lost], [m[0] for i, m in found.items() if i >= count])
+
+    def _stand_in(self, key: str, route: Route) -> Tensor:
+        """A meta tensor of the shape that ``key`` has as a float tensor."""
+        item, own = self.stored[key], self.state[route.target]
+        if isinstance(item, Entry):
+            is_float = item.dtype.is_floating_point and item.dtype.itemsize > 1
+            if own.is_floating_point() and not is_float:
+                raise CheckpointError(
+                    f"{item.file}: {item} has the wrong dtype: the model needs floats there. It "
+                    "has lost its scales, or is in a format that we do not know."
+                )
+            return torch.empty(item.shape, dtype=own.dtype, device="meta")
+        if own.ndim not in (2, 3):
+            raise item.error(f"the model's '{route.target}' is not a matrix")
+        transposed = is_transposed(self.owner(route.target))
+        self.inputs[key], self.outputs[key] = own.shape[-1 - transposed], item.outputs()
+        matrix = torch.empty(self.outputs[key], self.inputs[key], dtype=own.dtype, device="meta")
+        return matrix.T if transposed and route.convert is None else matrix
+
+    def _misfit(self, route: Route, cause: str) -> CheckpointError:
+        for key in route.keys:
+            if isinstance(layer := self.stored[key], Layer):
+                layer.decode()  # a layer that is damaged in itself says so more exactly
+        entries = self.entries(route.keys)
+        # Among many experts, the one to name is the one with a shape of its own.
+        shapes = [entry.shape for entry in entries]
+        shown = sorted(reversed(entries), key=lambda entry: shapes.count(entry.shape))[:8]
+        if lacking := [part for part in route.needs if part not in route.sources]:
+            cause += f"; {', '.join(lacking)} is missing"
+        return CheckpointError(
+            f"{files_of(entries)}: {', '.join(map(str, shown))} {cause}. "
+            "Check that the config belongs to these weights."
+        )
+
+    def _tie(self) -> None:
+        groups: dict[int, list[str]] = {}
+        for key, tensor in self.state.items():
+            groups.setdefault(id(tensor), []).append(key)
+        for keys in groups.values():
+            present = [key for key in keys if key in self.origins]
+            if not present or len(keys) == 1:
+                continue
+            quantized = [key for key in present if self.is_quantized(key)]
+            plain = [key for key in present if key not in quantized]
+            for key in keys:
+                if key not in present:
+                    is_layer = floats.is_linear(self.owner(key))
+                    donors = quantized if key in self._markers else plain
+                    if donors := donors or (quantized if is_layer else []):
+                        self.origins[key] = self.origins[donors[0]]
+            apart = list(quantized) if plain else []
+            apart += [key for key in plain[1:] if not self._same(plain[0], key)]
+            for key in apart:
+                self._untie([k for k in keys if self.origins.get(k) == self.origins[key]])
+            if not apart:
+                self.ties.update(dict.fromkeys(keys, keys))
+
+    def _untie(self, keys: list[str]) -> None:
+        old = self.state[keys[0]]
+        twin = skeleton.like(old, torch.empty_like(old))
+        for key in keys:
+            skeleton.place(self.model, key, twin)
+            getattr(self.model, "all_tied_weights_keys", {}).pop(key, None)
+
+    def _same(self, one: str, other: str) -> bool:
+        routes = self.origins[one][0], self.origins[other][0]
+        if any(route.convert for route in routes):
+            return False
+        a, b = self.entries(route.keys[0] for route in routes)
+        blocks = row_blocks(a.shape[0], a.shape[-1]) if a.shape else [None]
+        return all(torch.equal(a.read(rows), b.read(rows).to(a.dtype)) for rows in blocks)
+
+    def _is_constant(self, key: str) -> bool:
+        """transformers lists what may be missing. Of that, only what is never trained is known."""
+        patterns = [
+            *(getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()),
+            *map(re.escape, getattr(self.model, "_keys_to_ignore_on_save", None) or ()),
+        ]
+        return not self.state[key].requires_grad and any(re.search(p, key) for p in patterns)
+
+    def _is_excused(self, key: str) -> bool:
+        entry = self.stored[key]
+        if isinstance(entry, Layer):
+            return self._is_ignored(key)
+        if _STALE.search(key) or (_MASK.search(key) and len(entry.shape) == 4):
+            return True
+        if key.endswith(".bias") and key.removesuffix(".bias") in self.checkpoint.layers:
+            return not entry.read().to(torch.complex64).any()
+        return self._is_ignored(key) or any(key == name for name, _ in self.model.named_buffers())
+
+    def _is_ignored(self, key: str) -> bool:
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return any(re.search(pattern, key) for pattern in patterns)
+
+    def _refuse(self, missing: list[str], surplus: list[str]) -> None:
+        problems, model = [], type(self.model).__name__
+        if missing:
+            problems.append(
+                f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "
+                f"{model} needs it. Fetch the checkpoint again, or check its config."
+            )
+        if surplus:
+            entries = self.entries(surplus)
+            problems.append(
+                f"{files_of(entries)}: {_some([entry.name for entry in entries])} surplus, and has "
+                f"no place in {model}. Check the config and the model class; to drop it all the "
+                "same, pass its name to load(..., ignore=)."
+            )
+        if problems:
+            raise CheckpointError("\n".join(problems))
+
+
+def _any_block(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
+def _some(names: list[str]) -> str:
+    listed = ", ".join(f"'{name}'" for name in names[:6])
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return f"{listed}{more} {'are' if len(names) > 1 else 'is'}"

@@ -1,0 +1,188 @@
+"""``load``: open a checkpoint, a layer at a time, without ever building the float model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import patching, planning, surgery
+from ..errors import QuantWarning, UsageError, WeightError
+from ..methods import rtn
+from ..nn.holder import FLOATS
+from ..nn.joined import concatenate
+from ..planning import SchemeRequest, Target
+from ..progress import track
+from ..scheme import Scheme
+from ..selection import BackendRequest, Selector
+from ..weight import QuantWeight
+from .restoring import restore
+from .source import Source
+from .stored import Checkpoint, dotted
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    scheme: SchemeRequest = None,
+    backend: BackendRequest = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    calibration: Any = None,
+    skip: str | Iterable[str] = (),
+    head: Scheme | str | None = patching._HEAD,
+    tokenizer: Any = None,
+    model: type | nn.Module | None = None,
+    config: Any = None,
+    revision: str | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Any:
+    """Open a folder, a weights file or a hub id, and return the model in eval mode.
+
+    Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
+    stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``, ``skip``
+    and ``tokenizer`` mean what they do for ``apply``. With neither, floats stay floats.
+
+    Args:
+        dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
+            float32 on a CPU and "auto" elsewhere.
+        model: a transformers class or Auto class, instead of the config's architecture; or any
+            float module, of which a copy is filled.
+        config: a config, or its file, folder or hub id, for weights that come without one.
+        revision: a branch, tag or commit on the hub.
+        ignore: names or glob patterns of stored tensors to drop.
+    """
+    selector, device = Selector.of(backend), parse_device(device)
+    dtype = parse_dtype(dtype, device)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    checkpoint = Checkpoint(path, config=config, revision=revision, ignore=ignore)
+    options = {"tokenizer": tokenizer}
+    return assemble(
+        Source(checkpoint, dtype, device, model), selector, scheme, skip, head, calibration, options
+    )
+
+
+def parse_device(device: torch.device | str | int) -> torch.device:
+    """``device`` with its index, as its tensors will name it."""
+    try:
+        found = torch.empty(0, device=device).device
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"Cannot load onto the device {device!r}: {cause}") from error
+    if found.type == "meta":
+        raise UsageError("The meta device holds no values. Load onto 'cpu' or an accelerator.")
+    return found
+
+
+def parse_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype | str:
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else "auto"
+    found: Any = dtype
+    if isinstance(dtype, str) and dtype != "auto":
+        found = vars(torch).get(dtype.lower().removeprefix("torch."))
+    if found != "auto" and found not in FLOATS:
+        raise UsageError(f"Cannot load in {dtype!r}. Use float32, bfloat16, float16 or 'auto'.")
+    return found  # type: ignore[no-any-return]
+
+
+def assemble(
+    source: Source,
+    selector: Selector,
+    scheme: SchemeRequest = None,
+    skip: str | Iterable[str] = (),
+    head: Scheme | str | None = patching._HEAD,
+    calibration: Any = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Fill the model of ``source``. ``options`` are for calibration."""
+    model, checkpoint = source.model, source.checkpoint
+    with torch.inference_mode(False), torch.no_grad():
+        restore(source, selector)
+        targets = _plan(source, scheme, skip, head, calibration is not None)
+        selectors = patching.choose_backends(targets, selector)
+
+        def install(target: Target, weight: QuantWeight) -> nn.Module:
+            return surgery.install(model, target, weight, selectors[target.name])
+
+        if calibration is not None and targets:
+            from ..calibration import calibrate
+
+            source.fill(but={target.module for target in targets})
+            calibrate(model, targets, calibration, install, **(options or {}))
+        else:
+            # The largest go first, while there is room for the copies that packing makes.
+            targets.sort(key=lambda target: -target.spec.in_features * target.spec.out_features)
+            for target in track(targets, "Quantizing"):
+                source.fill_bias(target.name, target.module)
+                install(target, target.rounded())
+        source.fill()
+    source.close()
+    for note in checkpoint.notes:
+        warnings.warn(f"{checkpoint.folder}: {note}", QuantWarning, stacklevel=3)
+    patching._mark(model)
+    return model
+
+
+@dataclass
+class _Stored(Target):
+    """A layer to quantize whose weight is still in its file."""
+
+    source: Source = field(kw_only=True)
+
+    def _blocks(self) -> Iterable[Tensor]:
+        for block in self.source.matrix_blocks(self.name, self.spec.dtype):
+            try:
+                rtn.check_float(block, "")
+            except WeightError:
+                cause = "holds NaN or inf. Fetch the checkpoint again, or pass skip= for this layer"
+                raise self.source.error(dotted(self.name, "weight"), cause) from None
+            yield block.to(self.spec.device)
+
+    def matrix(self) -> Tensor:
+        return torch.cat(list(self._blocks()))
+
+    def rounded(self) -> QuantWeight:
+        weight = concatenate([rtn.quantize(block, self.spec.scheme) for block in self._blocks()])
+        assert weight is not None
+        return weight
+
+
+def _plan(
+    source: Source,
+    scheme: SchemeRequest,
+    skip: str | Iterable[str],
+    head: Scheme | str | None,
+    calibrated: bool,
+) -> list[_Stored]:
+    """The float layers to quantize. Those that stay float get their reasons."""
+    model, is_float = source.model, source.checkpoint.format is None
+    body = scheme is not None or (calibrated and is_float)
+    with_head = head is not patching._HEAD or (body and is_float)
+    plan = planning.plan(model, scheme, skip, head)
+    reason = "no scheme was asked for" if is_float else "it is float in the checkpoint"
+    targets = []
+    for target in plan.targets:
+        if (with_head if target.is_head else body) and not surgery.float_reason(target.module):
+            spec = replace(target.spec, device=source.device)
+            targets.append(_Stored(**vars(target) | {"spec": spec}, source=source))
+        elif not is_float or with_head:
+            plan.floats.append((target.module, surgery.float_reason(target.module) or reason))
+    for names, experts in plan.experts:
+        if body:
+            surgery.replace(model, names, experts)
+        elif not is_float or with_head:
+            plan.floats.append((model.get_submodule(names[0]), reason))
+    if targets or not is_float:
+        for module, why in plan.floats:
+            surgery.keep_float(module, why)
+    if not is_float and (scheme is not None or calibrated):
+        source.checkpoint.note(
+            "Layers that are already quantized stay as they are stored, since rounding twice "
+            "would add error. To change their scheme, start from the float model."
+        )
+    return targets

@@ -1,0 +1,146 @@
+"""Put a checkpoint's quantized layers into the skeleton, still packed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import planning, surgery
+from ..interface import LayerSpec
+from ..nn import floats
+from ..nn.experts import Experts, is_experts
+from ..nn.joined import Joined, concatenate
+from ..nn.linear import Linear
+from ..progress import track
+from ..selection import Selector
+from ..weight import QuantWeight
+from .source import Rows, Source
+from .stored import dotted
+
+_UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was dequantized"
+
+
+def restore(source: Source, selector: Selector) -> None:
+    """Replace each module whose weight is stored quantized."""
+    model, layout = source.model, source.layout
+    modules = planning.places(model)
+    heads = planning.heads(modules)
+    quantized = {
+        module: names
+        for module, names in modules.items()
+        if any(layout.is_quantized(dotted(names[0], name)) for name in module._parameters)
+    }
+    tables = [module for module in quantized if isinstance(module, nn.Embedding)]
+    # The largest go first, while there is room for the copies that packing makes.
+    order = sorted(quantized, key=lambda module: -sum(p.numel() for p in module.parameters()))
+    for module in track([module for module in order if module not in tables], "Loading"):
+        names = quantized[module]
+        tied = [table for table in tables if table.weight is module._parameters.get("weight")]
+        new: nn.Module | None = None
+        if is_experts(module):
+            new = _experts(source, names[0], module, selector)
+        elif floats.obstacle(module) is None:
+            new = _linear(source, names[0], module, selector, module in heads or bool(tied))
+        if new is None:
+            surgery.keep_float(module, _UNPACKED)
+            continue
+        new = surgery.replace(model, names, new)
+        for table in tied if isinstance(new, Linear) else ():
+            surgery.tie(model, quantized[table], new)  # type: ignore[arg-type]
+            tables.remove(table)
+    for table in tables:
+        surgery.keep_float(table, _UNPACKED)
+
+
+def _linear(
+    source: Source, name: str, module: Any, selector: Selector, is_head: bool
+) -> nn.Module | None:
+    rows = source.rows(dotted(name, "weight"))
+    if rows is None:
+        return None
+    rows = _merged(rows)
+    if rows.order is not None:
+        return None
+    source.fill_bias(name, module)
+    dtype, bias = module.weight.dtype, floats.bias(module)
+    if len(rows.parts) == 1:
+        layer = _layer(source, name, rows.parts[0], bias, dtype, selector, is_head)
+        surgery.inherit(layer, module)
+        return layer
+    sizes = [p.out_features if isinstance(p, QuantWeight) else len(p) for p in rows.parts]
+    biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+    layers = [
+        _layer(source, dotted(name, index), part, biases[index], dtype, selector, is_head)
+        for index, part in enumerate(rows.parts)
+    ]
+    return Joined(layers).eval()
+
+
+def _experts(source: Source, name: str, module: Any, selector: Selector) -> Experts | None:
+    experts: list[dict[str, nn.Module]] = []
+    for index in range(len(module.down_proj)):
+        layers: dict[str, nn.Module] = {}
+        for projection in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+            path, dtype = dotted(name, index, projection), getattr(module, projection).dtype
+            rows = source.rows(f"{path}.weight") or Rows([source.read(f"{path}.weight", dtype)])
+            rows = _merged(rows)
+            bias = source.read(f"{path}.bias", dtype) if module.has_bias else None
+            names, biases = [projection], [bias]
+            if len(rows.parts) == 2 and projection == "gate_up_proj":
+                names, biases = ["gate_proj", "up_proj"], [None, None]
+                if bias is not None:
+                    biases = list(
+                        bias.view(2, -1) if module.is_concatenated else bias.view(-1, 2).T
+                    )
+            if len(names) != len(rows.parts) or not _in_order(rows, module.is_concatenated):
+                return None
+            for child, part, own in zip(names, rows.parts, biases, strict=True):
+                layers[child] = _layer(
+                    source, dotted(name, index, child), part, own, dtype, selector
+                )
+        experts.append(layers)
+    return Experts.of(module, experts)
+
+
+def _in_order(rows: Rows, is_concatenated: bool) -> bool:
+    """Whether the parts are one whole, or the gate and then the rest."""
+    if len(rows.parts) == 1 or is_concatenated or rows.order is None:
+        return rows.order is None and (len(rows.parts) == 1 or is_concatenated)
+    return torch.equal(rows.order, torch.arange(len(rows.order)).view(2, -1).T.flatten())
+
+
+def _merged(rows: Rows) -> Rows:
+    """One part where the parts can be joined."""
+    weights = [part for part in rows.parts if isinstance(part, QuantWeight)]
+    if not weights:
+        matrix = torch.cat(rows.parts)  # type: ignore[arg-type]
+        return Rows([matrix if rows.order is None else matrix[rows.order]])
+    whole = concatenate(weights) if len(weights) == len(rows.parts) else None
+    if whole is None:
+        return rows
+    return Rows([whole if rows.order is None else whole.select(rows.order)])
+
+
+def _layer(
+    source: Source,
+    name: str,
+    weight: QuantWeight | Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    selector: Selector,
+    is_head: bool = False,
+) -> nn.Linear:
+    device = source.device
+    if bias is not None and not isinstance(bias, nn.Parameter):
+        bias = nn.Parameter(bias.to(device, copy=True, memory_format=torch.contiguous_format))
+    if isinstance(weight, Tensor):
+        layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        layer.weight, layer.bias = nn.Parameter(weight.to(device, dtype).contiguous()), bias  # type: ignore[assignment]
+        surgery.keep_float(layer, "it is float in the checkpoint")
+        return layer
+    if is_head:
+        sizes = weight.in_features, weight.out_features
+        selector = selector.for_head(LayerSpec(weight.scheme, *sizes, device, dtype))
+    return Linear(weight.to(device), bias, backend=selector, dtype=dtype, name=name)

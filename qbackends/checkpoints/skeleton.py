@@ -1,0 +1,213 @@
+"""Build a transformers model from a config, with no memory behind its parameters."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+import threading
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import CheckpointError, UsageError, describe
+from . import legacy
+from .jsonfile import read_json, unquoted
+
+COUNT_LIMIT = 10_000
+"""The most layers, experts or the like that a config may claim."""
+LABEL_LIMIT = 1_000_000
+BUFFER_LIMIT = 1 << 30
+"""What computed buffers (masks, position tables) may take, beyond the size of the files."""
+
+_COUNTS = ("layer", "layers", "experts", "blocks", "depth")
+_AUTO_CLASSES = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+_TEXT = ("id2label", "label2id", "_name_or_path", "transformers_version")
+
+# transformers builds under torch's default dtype, and patches torch.nn.init while it initialises.
+_building = threading.Lock()
+
+
+def need_transformers() -> Any:
+    """The transformers module, which must be version 5 or later."""
+    try:
+        import transformers
+    except ImportError:
+        found = "it is not installed"
+    else:
+        if int(transformers.__version__.split(".")[0]) >= 5:
+            return transformers
+        found = f"this is {transformers.__version__}"
+    raise UsageError(
+        f"Opening a checkpoint needs transformers 5, and {found}. Run `pip install -U "
+        "transformers`, or load the model yourself and call qbackends.apply(model)."
+    )
+
+
+def make_config(values: dict[str, Any], file: Path) -> Any:
+    """transformers' config object for the contents of ``file``. Remote code never runs."""
+    classes = need_transformers().CONFIG_MAPPING
+    try:
+        values = legacy.translate(values)
+        model_type = values.get("model_type")
+        if not isinstance(model_type, str) or model_type not in classes:
+            raise CheckpointError(
+                f"transformers has no model type {model_type!r}, and remote code is never run. "
+                "Upgrade transformers, or load the model yourself and call qbackends.apply(model)"
+            )
+        return classes[model_type].from_dict(_tidy(values, classes[model_type]))
+    except Exception as error:
+        cause = error if isinstance(error, CheckpointError) else describe(error)
+        raise CheckpointError(f"{file} does not describe a model: {cause}.") from error
+
+
+def _tidy(values: dict[str, Any], config_class: type | None) -> dict[str, Any]:
+    """Undo what editing by hand does: "4" or 4.0 for 4, and keys in another letter case."""
+    fields = {}
+    if config_class is not None and dataclasses.is_dataclass(config_class):
+        fields = {field.name.lower(): field for field in dataclasses.fields(config_class)}
+    result = {}
+    for key, value in values.items():
+        key = key.strip()
+        field = fields.get(key.lower())
+        if key.lower() != key and not any(key == known.name for known in fields.values()):
+            key = field.name if field else key.lower() if key[0].isupper() else key
+        kind = str(field.type) if field else ""
+        if key in _TEXT:
+            pass
+        elif isinstance(value, dict):
+            value = _tidy(value, getattr(config_class, "sub_configs", {}).get(key))
+        elif isinstance(value, list):
+            value = [unquoted(item) if "str" not in kind else item for item in value]
+        elif "str" not in kind or "int" in kind or "float" in kind:
+            value = unquoted(value)
+        if isinstance(value, str) and key.endswith(("dtype", "_act", "_function", "rope_type")):
+            value = value.strip().lower()
+        if type(value) is float and value.is_integer() and "int" in kind and "float" not in kind:
+            value = int(value)
+        if type(value) is int and "float" in kind and "int" not in kind:
+            value = float(value)
+        limit = LABEL_LIMIT if key == "num_labels" else COUNT_LIMIT
+        if type(value) is int and value > limit and key.endswith((*_COUNTS, "num_labels")):
+            raise CheckpointError(f"'{key}' is {value}, and the limit is {limit}")
+        result[key] = value
+    return result
+
+
+def choose_class(config: Any, wanted: type | None) -> Any:
+    """``wanted``, which may be an Auto class; else the config's own architecture."""
+    transformers = need_transformers()
+    if wanted is not None:
+        if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
+            return wanted
+        tables = [getattr(wanted, "_model_mapping", {})]
+    else:
+        names = config.architectures if isinstance(config.architectures, list) else []
+        for name in names:
+            found = getattr(transformers, str(name), None)
+            if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+                return found
+        tables = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _AUTO_CLASSES]
+        tables.append(transformers.MODEL_MAPPING)
+    for table in tables:
+        if type(config) in table:
+            found = table[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    raise UsageError(
+        f"No model class of {wanted or 'transformers'} takes a {type(config).__name__}. "
+        "Pass a transformers model class as model_class=."
+    )
+
+
+class _Budget(TorchFunctionMode):
+    """Stops a build that makes far more tensors than the files could ever fill."""
+
+    def __init__(self, tensors: int) -> None:
+        super().__init__()
+        self.left = tensors
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.left -= func is torch.empty
+        if self.left < 0:
+            raise CheckpointError("it describes far more layers than the weights hold")
+        return func(*args, **(kwargs or {}))
+
+
+def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> Any:
+    """The model on the meta device. ``tensors`` is how many the checkpoint holds."""
+    with _building, torch.device("meta"), _Budget(1000 + 8 * tensors), _own_generator():
+        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    # Some modules stay in float32 in a half-precision model.
+    for pattern, wide in model._get_dtype_plan(dtype).items():
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
+                tensor.data = tensor.data.to(wide)
+    return model.eval()
+
+
+def _own_generator() -> Any:
+    return torch.random.fork_rng(devices=[])
+
+
+def place(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Make ``tensor`` the parameter or buffer ``name``, whichever of the two that is now."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    if attribute in module._buffers:
+        module._buffers[attribute] = tensor
+    else:
+        setattr(module, attribute, tensor)
+
+
+def like(old: Tensor, values: Tensor) -> Tensor:
+    """``values`` as a parameter if ``old`` is one."""
+    return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
+
+
+def compute_buffers(model: Any, absent: Collection[str], device: torch.device, size: int) -> None:
+    """Have the model compute the buffers that are never stored, and the constants ``absent``.
+
+    ``size`` is that of the checkpoint's files. Parameters stay on the meta device.
+    """
+    state = model.state_dict(keep_vars=True)
+    wanted = {
+        name: buffer
+        for name, buffer in model.named_buffers(remove_duplicate=False)
+        if name not in state
+    } | {name: state[name] for name in absent}
+    if not wanted:
+        return
+    distinct = {id(tensor): tensor for tensor in wanted.values()}
+    if sum(tensor.nbytes for tensor in distinct.values()) > BUFFER_LIMIT + size:
+        largest = max(wanted, key=lambda name: wanted[name].nbytes)
+        raise CheckpointError(
+            f"it asks for '{largest}' of shape {list(wanted[largest].shape)}, and computed "
+            f"buffers may take only {BUFFER_LIMIT >> 20} MiB more than the checkpoint does"
+        )
+    for tensor in state.values():
+        tensor._is_hf_initialized = True
+    fresh = {
+        key: like(old, torch.zeros_like(old, device=device) if old.is_meta else old.to(device))
+        for key, old in distinct.items()
+    }
+    for name, old in wanted.items():
+        place(model, name, fresh[id(old)])
+    with _building, _own_generator():
+        model.initialize_weights()
+
+
+def load_generation_config(model: Any, folder: Path) -> None:
+    """Give ``model`` the folder's generation settings, if it has both."""
+    file = folder / "generation_config.json"
+    if model.can_generate() and file.is_file():
+        values = _tidy(read_json(file), None)
+        try:
+            model.generation_config = type(model.generation_config).from_dict(values)
+        except Exception as error:
+            raise CheckpointError(f"{file} is not usable: {describe(error)}.") from error

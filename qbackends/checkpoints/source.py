@@ -1,0 +1,255 @@
+"""A model's skeleton together with its checkpoint, which gives up tensors as they are asked for."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError, Error, UsageError, describe
+from ..nn.holder import FLOATS
+from ..nn.scaled import Scaled
+from ..progress import track
+from ..weight import QuantWeight
+from . import skeleton
+from .files import Entry
+from .layout import Layout
+from .routes import Route, is_transposed, traced_rows, tracer
+from .stored import Checkpoint, Layer, dotted, files_of
+
+_CHUNK = 1 << 21
+"""The weights that are read at once to be quantized."""
+_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix as stored: ``parts`` one below the other, then, if given, in this ``order``."""
+
+    parts: list[QuantWeight | Tensor]
+    order: Tensor | None = None
+
+
+class Source:
+    """``model`` starts with every stored tensor on the meta device, ties in place.
+
+    Names are those of the model's state dict. ``experts.3.down_proj.weight`` is understood too,
+    as one expert's [out, in] matrix.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype | str,
+        device: torch.device,
+        model: type | nn.Module | None = None,
+    ) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.model: Any = _hollow(model) if isinstance(model, nn.Module) else None
+        if self.model is None:
+            self._build(dtype, model)  # type: ignore[arg-type]
+        elif dtype != "auto":
+            self.model.to(dtype)
+        self.layout = Layout(checkpoint, self.model)
+        self._transposed = {
+            key: is_transposed(self.layout.owner(key))
+            for key, tensor in self.layout.state.items()
+            if tensor.ndim > 1
+        }
+        self._converted: Callable[[Route], dict[str, Tensor]] = lru_cache(2)(self._convert)
+        self._traced: Callable[[Route], dict[str, Tensor]] = lru_cache(4)(self._trace)
+        if not isinstance(model, nn.Module):
+            size = sum(entry.nbytes for entry in checkpoint.entries.values())
+            try:
+                skeleton.compute_buffers(self.model, self.layout.absent, device, size)
+            except CheckpointError as error:
+                raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
+            skeleton.load_generation_config(self.model, checkpoint.folder)
+
+    def _build(self, dtype: torch.dtype | str, wanted: type | None) -> None:
+        file = self.checkpoint.config_file
+        if "model_type" not in self.checkpoint.config:
+            raise CheckpointError(
+                f"{file} is missing, or has no 'model_type'. Pass the float model's folder or hub "
+                "id as config=, or an instance of the model as model=."
+            )
+        config = skeleton.make_config(self.checkpoint.config, file)
+        config.name_or_path = str(self.checkpoint.folder)
+        if dtype == "auto":
+            dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]
+        model_class = skeleton.choose_class(config, wanted)
+        try:
+            self.model = skeleton.build(model_class, config, dtype, len(self.checkpoint.entries))  # type: ignore[arg-type]
+        except Exception as error:
+            cause = error if isinstance(error, Error) else describe(error)
+            raise CheckpointError(f"{file} does not describe a model: {cause}.") from error
+
+    def close(self) -> None:
+        """Let go of the last tensors that were converted."""
+        del self._converted, self._traced
+
+    def fill(self, but: Collection[nn.Module] = ()) -> None:
+        """Read each tensor that is still on the meta device, except the weights of ``but``."""
+        places: dict[int, list[tuple[str, nn.Module, str, Tensor]]] = {}
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and tensor.is_meta:
+                    places.setdefault(id(tensor), []).append((path, module, name, tensor))
+        for group in track(list(places.values()), "Reading", "tensor"):
+            if all(module in but and name == "weight" for _, module, name, _ in group):
+                continue
+            path, owner, name, old = group[0]
+            values = self.read(dotted(path, name), old.dtype)
+            if isinstance(owner, Scaled) and not bool((values.isfinite() & (values != 0)).all()):
+                raise self.error(dotted(path, name), "holds NaN, inf or 0")
+            new = skeleton.like(old, values.to(self.device))
+            for _, module, name, _ in group:
+                skeleton.place(module, name, new)
+
+    def fill_bias(self, name: str, layer: nn.Module) -> None:
+        """Read the bias of the layer ``name``, and give it to every module that shares it."""
+        old = layer._parameters.get("bias")
+        if old is not None and old.is_meta:
+            key = dotted(name, "bias")
+            new = skeleton.like(old, self.read(key, old.dtype).to(self.device))
+            skeleton.place(layer, "bias", new)
+            for other in self.layout.ties.get(key, ()):
+                skeleton.place(self.model, other, new)
+
+    def read(self, key: str, dtype: torch.dtype) -> Tensor:
+        """The tensor ``key`` in float, on the CPU."""
+        whole, expert = self._resolve(key)
+        route, name = self.layout.origins[whole]
+        if expert is None and route.convert is None:
+            values = self._read_stored(route.keys[0])
+            if route.keys[0] in self.layout.inputs and self._transposed[whole]:
+                values = values.T
+        elif key.endswith(".weight") and (rows := self.rows(key)) is not None:
+            values = torch.cat([_dense(part).to(dtype) for part in rows.parts])
+            values = values if rows.order is None else values[rows.order]
+            values = values.T if expert is None and self._transposed[whole] else values
+        elif expert is None:
+            values = self._converted(route)[name]
+        else:
+            values = self._converted(route)[name][expert]
+            values = values.T if values.ndim == 2 and self._transposed[whole] else values
+            values = values.clone()
+        return self._cast(key, values, dtype).contiguous()
+
+    def matrix_blocks(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The layer ``name`` as runs of rows of [out, in], few at once where the file allows."""
+        key = dotted(name, "weight")
+        whole, expert = self._resolve(key)
+        route = self.layout.origins[whole][0]
+        entry = self.layout.stored[route.keys[0]]
+        if expert is None and self._transposed[whole]:
+            yield self.read(key, dtype).T
+        elif expert is None and route.convert is None and isinstance(entry, Entry):
+            step = max(1, _CHUNK // entry.shape[1])
+            for start in range(0, entry.shape[0], step):
+                yield self._cast(key, entry.read(slice(start, start + step)), dtype)
+        else:
+            yield self.read(key, dtype)
+
+    def rows(self, key: str) -> Rows | None:
+        """The matrix ``key`` as it is stored, or None if it is not made of whole stored rows."""
+        whole, expert = self._resolve(key)
+        route, name = self.layout.origins[whole]
+        if route.convert is None:
+            item = self.layout.stored[route.keys[0]]
+            if isinstance(item, Layer):
+                return Rows([self._decode(route.keys[0])])
+            if expert is None:
+                return None
+            matrix = item.read(slice(expert, expert + 1))[0]
+            return Rows([matrix.T if self._transposed[whole] else matrix])
+        traced = self._traced(route).get(name)
+        if traced is None or traced.ndim != (1 if expert is None else 2):
+            return None
+        numbers, order = (traced if expert is None else traced[expert]).sort()
+        keys, parts = route.keys, []
+        for index in (numbers >> 32).unique().tolist():
+            rows = numbers[numbers >> 32 == index] & 0xFFFFFFFF
+            item = self.layout.stored[keys[index]]
+            part = self._decode(keys[index]) if isinstance(item, Layer) else item.read()
+            parts.append(part.select(rows) if isinstance(part, QuantWeight) else part[rows])
+        return Rows(parts, None if bool((order.diff() > 0).all()) else order.argsort())
+
+    def error(self, key: str, cause: str) -> CheckpointError:
+        """An error about the stored tensors behind ``key``."""
+        entries = self.layout.entries(self.layout.origins[self._resolve(key)[0]][0].keys)
+        what = entries[0] if len(entries) == 1 else f"'{key}'"
+        return CheckpointError(f"{files_of(entries)}: {what} {cause}.")
+
+    def _resolve(self, key: str) -> tuple[str, int | None]:
+        """The name in the unsplit model, and the expert."""
+        if key in self.layout.origins:
+            return key, None
+        if match := _EXPERT.fullmatch(key):
+            whole = f"{match[1]}.{match[3]}{'_bias' * (match[4] == 'bias')}"
+            if whole in self.layout.origins:
+                return whole, int(match[2])
+        raise UsageError(
+            f"'{key}' is on the meta device, and checkpoints never store it. "
+            "Pass a model whose buffers have values."
+        )
+
+    def _cast(self, key: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        result = values.to(dtype)
+        narrows = dtype == torch.float16 != values.dtype
+        if narrows and not torch.equal(result.isinf(), values.isinf()):
+            raise self.error(key, "overflows float16. Load it with dtype=torch.bfloat16")
+        return result
+
+    def _decode(self, key: str) -> QuantWeight:
+        layer = self.layout.stored[key]
+        assert isinstance(layer, Layer)
+        weight = layer.decode(self.layout.inputs[key])
+        if weight.out_features != self.layout.outputs[key]:
+            raise layer.error("its scales and its codes differ in their number of rows")
+        return weight
+
+    def _read_stored(self, key: str) -> Tensor:
+        item = self.layout.stored[key]
+        return self._decode(key).dequantize() if isinstance(item, Layer) else item.read()
+
+    def _convert(self, route: Route) -> dict[str, Tensor]:
+        return route.run(self._read_stored)
+
+    def _trace(self, route: Route) -> dict[str, Tensor]:
+        """For each row of each result, its source's index in the high half, its row in the low."""
+        index = {key: number << 32 for number, key in enumerate(route.keys)}
+
+        def stand_in(key: str) -> Tensor:
+            item = self.layout.stored[key]
+            count, _ = (self.layout.outputs[key], 0) if isinstance(item, Layer) else item.shape
+            return tracer(index[key] + torch.arange(count, device="cpu"))
+
+        try:
+            results = route.run(stand_in)
+        except Exception:  # the conversion needs real matrices
+            return {}
+        traced = {
+            name: traced_rows(result.mT if self._transposed.get(name) else result)
+            for name, result in results.items()
+        }
+        return {name: rows for name, rows in traced.items() if rows is not None}
+
+
+def _dense(part: QuantWeight | Tensor) -> Tensor:
+    return part.dequantize() if isinstance(part, QuantWeight) else part
+
+
+def _hollow(model: nn.Module) -> nn.Module:
+    """A copy of ``model`` whose stored tensors are on the meta device."""
+    tensors = model.state_dict(keep_vars=True).values()
+    if any(hasattr(module, "kernel") and hasattr(module, "unpack") for module in model.modules()):
+        raise UsageError("model= takes a float model, and this one is quantized. Build a new one.")
+    memo = {id(t): skeleton.like(t, torch.empty_like(t, device="meta")) for t in tensors}
+    return copy.deepcopy(model, memo).eval()

@@ -1,0 +1,267 @@
+"""A checkpoint as it lies on disk: its settings, its format, and its tensors by layer."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import CheckpointError, Error
+from ..formats import Format, Settings, awq, bitsandbytes, chatglm, compressed_tensors, gptq
+from ..formats.base import FLOATS
+from ..planning import matches
+from ..weight import QuantWeight
+from . import native
+from .files import Entry
+from .folder import locate, locate_config, open_weights
+from .jsonfile import read_json, tidied
+
+FORMATS = {
+    module.FORMAT.name: module.FORMAT
+    for module in (gptq, awq, compressed_tensors, bitsandbytes, chatglm, native)
+}
+
+_SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
+_SECTIONS = ("quantization_config", "compression_config")
+_TOP_LEVEL = ("wbits", "groupsize", "quantization_bit")
+_ALIASES = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors"}
+
+
+def dotted(*parts: object) -> str:
+    """A name from its parts. The root module's name is empty."""
+    return ".".join(text for part in parts if (text := str(part)))
+
+
+class Layer(Mapping[str, Tensor]):
+    """A stored quantized layer. Looking a tensor up reads it."""
+
+    def __init__(self, name: str, layout: Format, settings: Settings) -> None:
+        self.name, self.format, self.settings = name, layout, replace(settings, layer=name)
+        self.entries: dict[str, Entry] = {}
+
+    def __getitem__(self, suffix: str) -> Tensor:
+        return self.entries[suffix].read()
+
+    def __contains__(self, suffix: object) -> bool:
+        return suffix in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def outputs(self) -> int:
+        with self._explained():
+            return self.format.outputs(self)
+
+    def decode(self, in_features: int | None = None) -> QuantWeight:
+        """Read and check the weight."""
+        tensors = dict(self)
+        with self._explained():
+            weight = self.format.decode(tensors, self.settings, in_features)
+        if in_features not in (None, weight.in_features):
+            raise self.error(f"it has {weight.in_features} inputs, and the model {in_features}")
+        return weight
+
+    def error(self, cause: str) -> CheckpointError:
+        """An error that names this layer's files and tensors."""
+        for suffix in (*self.format.marks, *self.format.shares):
+            cause = cause.replace(f"'{suffix}'", f"'{dotted(self.name, suffix)}'")
+        return CheckpointError(
+            f"{files_of(self.entries.values())}: in the {self.format.name} layer '{self.name}', "
+            f"{cause.rstrip('.')}. It has {', '.join(map(str, self.entries.values()))}. "
+            "Fetch the checkpoint again, or quantize its float model anew."
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise self.error(str(error)) from None
+
+
+def files_of(entries: Iterable[Entry]) -> str:
+    """The files that hold ``entries``, for a message."""
+    first, *rest = dict.fromkeys(entry.file for entry in entries)
+    return ", ".join(
+        [str(first), *(file.name for file in rest[:3]), *(["..."] if rest[3:] else [])]
+    )
+
+
+class Checkpoint:
+    """Opening one reads its settings and its files' headers, and no tensor.
+
+    Attributes:
+        config: the model's config, less its quantization settings.
+        format: None for a float checkpoint.
+        layers: the quantized layers, by name.
+        floats: every other tensor, by name.
+        notes: what looks damaged or mislabelled. Decoding a layer may add to them.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        config: Any = None,
+        revision: str | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        self.folder, named = locate(path, revision)
+        self.notes: list[str] = []
+        self.config_file, self.config = _read_config(self.folder, config)
+        self.settings = Settings(self._take_settings(), self.note)
+        with self._blame_settings():
+            labelled = _labelled(self.settings)
+            if labelled is not None:
+                labelled.check(self.settings)
+            hint = self.settings.get("model_file_base_name")
+        self.entries = open_weights(self.folder, named, str(hint))
+        self.floats = {
+            key: entry
+            for key, entry in self.entries.items()
+            if not any(matches(pattern, key) for pattern in ignore)
+        }
+        self.format = self._detect(labelled)
+        self.layers: dict[str, Layer] = {}
+        if self.format is not None:
+            with self._blame_settings():
+                self.format.check(self.settings)
+            self._group(self.format)
+        if labelled not in (None, self.format):
+            found = self.format.name if self.format else "float"
+            self.note(f"The settings say {labelled.name}, but the tensors are {found}.")  # type: ignore[union-attr]
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def float_dtypes(self) -> list[torch.dtype]:
+        """The dtypes of the float tensors, the one with the most bytes first."""
+        sizes: Counter[torch.dtype] = Counter()
+        for entry in self.floats.values():
+            if entry.dtype in FLOATS:
+                sizes[entry.dtype] += entry.nbytes
+        return [dtype for dtype, _ in sizes.most_common()] or [torch.float32]
+
+    @contextmanager
+    def _blame_settings(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            files = ", ".join(map(str, self._settings_files or [self.config_file]))
+            raise CheckpointError(
+                f"{files}: cannot read this checkpoint: {error}. If the settings are right, start "
+                "from the float model or from another format."
+            ) from None
+
+    def _take_settings(self) -> dict[str, Any]:
+        """The quantization settings from wherever they are kept. A file of their own wins."""
+        self._settings_files: list[Path] = []
+        found: list[tuple[Path, Any]] = []
+        for table in (self.config.get("text_config"), self.config):
+            for key in list(table) if isinstance(table, dict) else ():
+                word = key.strip().lower()
+                if word in _SECTIONS:
+                    found.append((self.config_file, table.pop(key)))
+                elif word in _TOP_LEVEL:
+                    found.append((self.config_file, {word: table.pop(key) or None}))
+                elif word == "model_type":
+                    table[word] = _model_type(table.pop(key))
+        for name in _SETTINGS_FILES:
+            if (file := self.folder / name).is_file():
+                found.append((file, read_json(file)))
+        merged: dict[str, Any] = {}
+        for file, section in found:
+            if section is not None and not isinstance(section, dict):
+                raise CheckpointError(f"{file}: 'quantization_config' is not a table. Restore it.")
+            values = {k: v for k, v in tidied(section or {}).items() if v is not None}
+            if "format" in values and "config_groups" not in values:
+                values.setdefault("checkpoint_format", values["format"])
+            old, new = merged.get("checkpoint_format"), values.get("checkpoint_format")
+            if old and new and str(old).lower() != str(new).lower():
+                self.note(
+                    f"{file.name} says {new!r}, which is used, but another file says {old!r}."
+                )
+            merged |= values
+            if file not in self._settings_files:
+                self._settings_files.append(file)
+        return merged
+
+    def _detect(self, labelled: Format | None) -> Format | None:
+        def stores(*suffixes: str) -> bool:
+            return any(_split(key, suffixes) for key in self.floats)
+
+        if labelled is not None and stores(*labelled.marks):
+            return labelled
+        for key, entry in self.floats.items():
+            if split := _split(key, ("qweight",)):
+                scales = self.floats.get(dotted(split[0], "scales"))
+                columns = tuple(8 * size for size in entry.shape[1:])
+                return awq.FORMAT if scales and scales.shape[1:] == columns else gptq.FORMAT
+        if stores("weight_packed"):
+            return compressed_tensors.FORMAT
+        if self.settings.get("quantization_bit") or self.config.get("model_type") == "chatglm":
+            candidates = [chatglm.FORMAT, bitsandbytes.FORMAT]
+        else:
+            candidates = [bitsandbytes.FORMAT]
+        if any(map(native.is_marker, self.floats.values())):
+            candidates.append(native.FORMAT)
+        return next((layout for layout in candidates if stores(*layout.marks)), None)
+
+    def _group(self, layout: Format) -> None:
+        names = [split[0] for key in self.floats if (split := _split(key, layout.marks))]
+        # Integers under a float weight's name are a layer that has lost its other tensors.
+        for key, entry in self.floats.items():
+            if "weight" in layout.shares and (split := _split(key, ("weight",))):
+                alone = layout is native.FORMAT and dotted(split[0], "scales") not in self.floats
+                if not entry.dtype.is_floating_point and not alone:
+                    names.append(split[0])
+        for name in dict.fromkeys(names):
+            layer = self.layers[name] = Layer(name, layout, self.settings)
+            for suffix in (*layout.marks, *layout.shares):
+                if entry := self.floats.pop(dotted(name, suffix), None):
+                    layer.entries[suffix] = entry
+        lacking = [layer for layer in self.layers.values() if "g_idx" not in layer]
+        if 0 < len(lacking) < len(self.layers):
+            raise lacking[0].error("'g_idx' is missing, though other layers have one")
+
+
+def _split(key: str, suffixes: Iterable[str]) -> tuple[str, str] | None:
+    for suffix in suffixes:
+        if key == suffix or key.endswith(f".{suffix}"):
+            return key[: -len(suffix)].removesuffix("."), suffix
+    return None
+
+
+def _model_type(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _labelled(settings: Settings) -> Format | None:
+    method = settings.typed(str, "quant_method", "method")
+    if method is not None and _ALIASES.get(method, method) not in FORMATS:
+        raise CheckpointError(
+            f"its format ('quant_method') is {method!r}, which is unknown; we read "
+            + ", ".join(FORMATS)
+        )
+    return None if method is None else FORMATS[_ALIASES.get(method, method)]
+
+
+def _read_config(folder: Path, given: Any) -> tuple[Path, dict[str, Any]]:
+    """A bare state dict has no config of its own, and takes the float model's."""
+    file = folder / "config.json"
+    if hasattr(given, "to_dict"):
+        return file, given.to_dict()
+    if given is not None:
+        file = locate_config(given)
+    return file, read_json(file) if given is not None or file.exists() else {}

@@ -1,0 +1,198 @@
+"""bitsandbytes' files: LLM.int8() rows, and NF4 or FP4 blocks over the flattened matrix."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import bitpack
+from ..errors import CheckpointError
+from ..scheme import CODEBOOKS, Scheme
+from ..weight import QuantWeight, narrowed
+from . import groups
+from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
+from .bytewise import swap_nibbles, to_words
+
+_STATE = "weight.quant_state.bitsandbytes__"
+_BLOCK_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 32)
+_INT8 = ("SCB", "weight_format")
+_NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
+_4BIT = ("weight.absmax", "weight.quant_map", *_NESTED, *(_STATE + book for book in CODEBOOKS))
+
+
+def _is_int8(tensors: Tensors) -> bool:
+    if not any(name in tensors for name in _4BIT):
+        return True
+    if surplus := [name for name in _INT8 if name in tensors]:
+        raise CheckpointError(f"'{surplus[0]}' is surplus in a 4-bit layer")
+    return False
+
+
+def _state(tensors: Tensors) -> tuple[str, dict[str, Any]]:
+    """The code book's name, and the JSON text that the layer carries in a tensor."""
+    books = [book for book in CODEBOOKS if _STATE + book in tensors]
+    if len(books) != 1:
+        raise CheckpointError(f"'{_STATE}nf4' (or fp4) is {'surplus' if books else 'missing'}")
+    name = _STATE + books[0]
+    text = take(tensors, name, (torch.uint8,), None).cpu().numpy().tobytes()
+    try:
+        state = json.loads(text)
+        rows, width = state["shape"]
+        sizes = (rows, width, state["blocksize"], state.get("nested_blocksize", 1))
+        valid = all(type(size) is int and 0 < size < 1 << 31 for size in sizes)
+        valid &= math.isfinite(state.get("nested_offset", 0.0))
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        valid = False
+    if not valid:
+        raise CheckpointError(f"'{name}' is not JSON with a matrix's shape and a block size")
+    return books[0], state
+
+
+def _outputs(tensors: Tensors) -> int:
+    if _is_int8(tensors):
+        return len(take_scales(tensors, "SCB", None))
+    rows: int = _state(tensors)[1]["shape"][0]
+    return rows
+
+
+def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
+    """One layer, of whichever width its tensors show."""
+    if not _is_int8(tensors):
+        return _decode_4bit(tensors, in_features)
+    codes = take(tensors, "weight", (torch.int8,), None, in_features)
+    absmax = take_scales(tensors, "SCB", len(codes))
+    if "weight_format" in tensors and bool(tensors["weight_format"].any()):
+        raise CheckpointError("'weight_format' names a GPU's tiled layout; we read plain rows")
+    packed = to_words(codes.view(torch.uint8) ^ 0x80)
+    return QuantWeight(Scheme(8), codes.shape[1], packed, absmax.float().unsqueeze(1) / 127)
+
+
+def _absmax(tensors: Tensors, state: dict[str, Any]) -> Tensor:
+    blocks = -(-math.prod(state["shape"]) // state["blocksize"])
+    if not any(name in tensors for name in _NESTED) and "nested_offset" not in state:
+        return take_scales(tensors, "weight.absmax", blocks).float()
+    if "nested_offset" not in state or "nested_blocksize" not in state:
+        raise CheckpointError(f"'{_NESTED[0]}' is there, but the quant_state does not describe it")
+    codes = take(tensors, "weight.absmax", (torch.uint8,), blocks)
+    size = state["nested_blocksize"]
+    outer = take_scales(tensors, _NESTED[0], -(-blocks // size)).float()
+    levels = take_scales(tensors, _NESTED[1], 256).float()
+    block = torch.arange(blocks, device=codes.device) // size
+    absmax: Tensor = levels[codes.long()] * outer[block] + state["nested_offset"]
+    return take_scales({"weight.absmax": absmax}, "weight.absmax", blocks)
+
+
+def _decode_4bit(tensors: Tensors, in_features: int | None) -> QuantWeight:
+    book, state = _state(tensors)
+    (rows, width), block = state["shape"], state["blocksize"]
+    stored = take(tensors, "weight", INTEGERS + FLOATS, None, None)
+    stream = stored.reshape(-1).view(torch.uint8)
+    if len(stream) != (rows * width + 1) // 2 or in_features not in (None, width):
+        raise CheckpointError(
+            f"the quant_state gives the shape {[rows, width]}, which does not fit the "
+            f"{len(stream)} bytes of 'weight'"
+            + (f" and {in_features} inputs" if in_features else "")
+        )
+    levels = take_scales(tensors, "weight.quant_map", 16).float()
+    if not torch.allclose(levels, levels.new_tensor(CODEBOOKS[book]), rtol=0, atol=1e-4):
+        raise CheckpointError(f"'weight.quant_map' is not the code book of {book}")
+    if width % 2:
+        codes = torch.stack((stream >> 4, stream & 15), 1).flatten()[: rows * width]
+        packed = bitpack.pack(codes.view(rows, width), 4)
+    else:
+        packed = to_words(swap_nibbles(stream).view(rows, -1))
+    # A block may span rows. Groups of this size never cross the edge of a block or of a row.
+    size = math.gcd(width, block)
+    scales = _absmax(tensors, state)
+    if size != block:
+        scales = scales[torch.arange(0, rows * width, size, device=scales.device) // block]
+    return QuantWeight(Scheme(4, size, True, book), width, packed, narrowed(scales.view(rows, -1)))
+
+
+def encode(weight: QuantWeight) -> dict[str, Tensor]:
+    """One layer."""
+    scheme = weight.scheme
+    groups.need_input_order(weight)
+    if scheme == Scheme(8):
+        return {
+            "weight": (weight.codes() ^ 0x80).view(torch.int8),
+            "SCB": _times_127(weight.scales.float().flatten()),
+            "weight_format": torch.tensor(0, dtype=torch.uint8),
+        }
+    if scheme.codebook is None:
+        raise CheckpointError(f"it holds 'int8', 'nf4' and 'fp4', not {scheme}. Use one of those")
+    block, absmax = _blocks(weight)
+    codes = weight.codes().flatten()
+    codes = pad(codes, (0, len(codes) % 2))
+    state = {
+        "quant_type": scheme.codebook,
+        "blocksize": block,
+        "dtype": "float32",
+        "shape": [weight.out_features, weight.in_features],
+    }
+    text = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    return {
+        "weight": (codes[::2] << 4 | codes[1::2]).unsqueeze(1),
+        "weight.absmax": absmax,
+        "weight.quant_map": torch.tensor(scheme.levels, dtype=torch.float32),
+        _STATE + scheme.codebook: text,
+    }
+
+
+def _times_127(scales: Tensor) -> Tensor:
+    """Values that give ``scales`` back when divided by 127."""
+    near = best = scales * 127
+    for direction in (-math.inf, math.inf):
+        other = near.nextafter(torch.full_like(near, direction))
+        best = torch.where(best / 127 == scales, best, other)
+    if not torch.equal(best / 127, scales):
+        raise CheckpointError("it stores 127 times each scale, which would round these")
+    return best
+
+
+def _blocks(weight: QuantWeight) -> tuple[int, Tensor]:
+    """A block size of bitsandbytes' on which the scales are constant, and each block's scale."""
+    width = weight.in_features
+    own = weight.scheme.group_width(width)
+    for block in sorted(_BLOCK_SIZES, key=lambda block: block != own):
+        size = math.gcd(block, own, width)
+        fine = weight.scales[:, groups.column_groups(weight)[::size]].flatten().float()
+        absmax = fine[:: block // size]
+        if torch.equal(absmax.repeat_interleave(block // size)[: len(fine)], fine):
+            return block, absmax
+    raise CheckpointError(
+        f"its blocks run on across rows, and groups of {own} in rows of {width} do not. "
+        "Quantize with a group size of 32, 64 or 128 that divides the rows"
+    )
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    (book,) = {scheme.codebook for scheme in contents.schemes.values()}
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_8bit": book is None,
+        "load_in_4bit": book is not None,
+        "llm_int8_threshold": 6.0,
+        "llm_int8_has_fp16_weight": False,
+        "llm_int8_skip_modules": list(contents.floats),
+        "bnb_4bit_quant_type": book or "fp4",
+        "bnb_4bit_compute_dtype": "float32",
+        "bnb_4bit_quant_storage": "uint8",
+        "bnb_4bit_use_double_quant": False,
+    }
+
+
+FORMAT = Format(
+    "bitsandbytes",
+    marks=_INT8 + _4BIT,
+    shares=("weight",),
+    outputs=_outputs,
+    decode=decode,
+    encode=encode,
+    describe=_describe,
+)

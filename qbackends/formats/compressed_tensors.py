@@ -1,0 +1,191 @@
+"""compressed-tensors' "pack-quantized" files, whose codes are laid out as ours are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import bitpack
+from ..errors import CheckpointError
+from ..scheme import BITS, Scheme
+from ..weight import QuantWeight, narrowed
+from . import groups
+from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
+
+_LAYOUT = "pack-quantized"
+
+
+def _table(value: object, name: str) -> Settings:
+    if value is not None and not isinstance(value, Mapping):
+        raise CheckpointError(f"the setting '{name}' is {value!r}, not a table")
+    return Settings(value or {})
+
+
+def _config_groups(settings: Settings) -> list[Settings]:
+    table = _table(settings.get("config_groups"), "config_groups")
+    return [_table(group, name) for name, group in table.values.items()]
+
+
+def check(settings: Settings) -> None:
+    """Refuse other layouts, and what changes the model's arithmetic beyond its weights."""
+    config_groups = _config_groups(settings)
+    for group in config_groups or [settings]:
+        layout = group.typed(str, "format") or settings.typed(str, "format") or _LAYOUT
+        weights = _table(group.get("weights"), "weights")
+        if layout != _LAYOUT or weights.typed(str, "type") not in (None, "int"):
+            raise CheckpointError(
+                f"its compressed-tensors layout is {layout!r}; we read integers in {_LAYOUT!r}"
+            )
+        if (bits := weights.typed(int, "num_bits")) not in (None, *BITS):
+            raise CheckpointError(f"it has 'num_bits: {bits}'; we read 2, 3, 4 and 8")
+        if weights.typed(str, "strategy") not in (None, "group", "channel", "tensor"):
+            raise CheckpointError(f"it has the strategy {weights.get('strategy')!r}")
+        if group.get("input_activations") or group.get("output_activations"):
+            settings.note("It asks for rounded activations. Only its weights are quantized here.")
+    sparsity = _table(settings.get("sparsity_config"), "sparsity_config")
+    if sparsity.typed(str, "format") not in (None, "dense"):
+        raise CheckpointError("it has a 'sparsity_config', and we do not read sparse weights")
+    if any(_table(settings.get("transform_config"), "transform_config").values.values()):
+        raise CheckpointError("it has a 'transform_config', and we do not run transforms")
+
+
+def _shape(tensors: Tensors) -> list[int]:
+    shape: list[int] = take(tensors, "weight_shape", INTEGERS, 2).tolist()
+    return shape
+
+
+def _outputs(tensors: Tensors) -> int:
+    if "weight_scale" in tensors and tensors["weight_scale"].numel() > 1:
+        return len(tensors["weight_scale"])
+    return len(take(tensors, "weight_packed", (torch.int32,), None, None))
+
+
+def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
+    """One layer. Its shapes tell its bits and groups; the settings, what must not be absent."""
+    packed = take(tensors, "weight_packed", (torch.int32,), None, None)
+    rows, width = _shape(tensors)
+    fitting = [bits for bits in BITS if bitpack.words(width, bits) == packed.shape[1]]
+    if rows != len(packed) or not fitting or in_features not in (None, width):
+        raise CheckpointError(
+            f"'weight_shape' is {[rows, width]}, which does not fit 'weight_packed'"
+            + (f" and {in_features} inputs" if in_features else "")
+        )
+    claims = [claim for claim in _claims(settings) if claim.typed(int, "num_bits") in fitting]
+    bits = claims[0].typed(int, "num_bits") if claims else fitting[0]
+    if "weight_scale" in tensors and tensors["weight_scale"].shape in ((), (1,)):
+        tensors = {**tensors, "weight_scale": tensors["weight_scale"].expand(rows, 1)}
+    scales = take_scales(tensors, "weight_scale", rows, None)
+    count = scales.shape[1]
+    claims = [claim for claim in claims if _group_count(claim, width) == count] or claims
+    zeros = g_idx = None
+    if "weight_zero_point" in tensors:
+        zeros = _zero_points(tensors, bits, rows, count)
+    elif claims and all(claim.typed(bool, "symmetric") is False for claim in claims):
+        raise CheckpointError("'weight_zero_point' is missing, and the scheme is asymmetric")
+    if "weight_g_idx" in tensors:
+        g_idx = take(tensors, "weight_g_idx", INTEGERS, width)
+        g_idx = None if bool((g_idx == -1).all()) else g_idx  # -1 marks one that was never set
+    if g_idx is None and count > 1 and claims and all(map(_shuffles, claims)):
+        raise CheckpointError("'weight_g_idx' is missing, and act-order needs it")
+    size = claims[0].typed(int, "group_size") if claims else None
+    return groups.assemble(
+        bits, width, packed, scales, zeros, claimed_size=size, g_idx=g_idx, settings=settings
+    )
+
+
+def _claims(settings: Settings) -> list[Settings]:
+    """The weight settings that may be this layer's. Patterns in a file are never run."""
+    named, others = [], []
+    for group in _config_groups(settings):
+        targets = group.get("targets")
+        targets = targets if isinstance(targets, list) else [targets]
+        weights = _table(group.get("weights"), "weights")
+        if settings.layer in targets:
+            named.append(weights)
+        elif any("." not in str(target) or str(target).startswith("re:") for target in targets):
+            others.append(weights)
+    return named or others
+
+
+def _group_count(claim: Settings, width: int) -> int:
+    size: int = claim.typed(int, "group_size") or -1
+    return -(-width // size) if size > 0 else 1
+
+
+def _shuffles(claim: Settings) -> bool:
+    return str(claim.get("actorder")).lower() in ("group", "dynamic", "true")
+
+
+def _zero_points(tensors: Tensors, bits: int, rows: int, count: int) -> Tensor:
+    name = "weight_zero_point"
+    stored = tensors[name]
+    if stored.dtype == torch.int32 and stored.ndim == 2 and len(stored) != rows:
+        words = take(tensors, name, (torch.int32,), bitpack.words(rows, bits), count)
+        return bitpack.unpack(words.T, bits, rows).T
+    # Older releases, and the strategy "tensor", leave them signed and unpacked.
+    if stored.shape in ((), (1,)):
+        tensors = {name: stored.expand(rows, count)}
+    zeros = take(tensors, name, INTEGERS + FLOATS, rows, count).long() + (1 << bits - 1)
+    if not 0 <= int(zeros.min()) <= int(zeros.max()) < 1 << bits:
+        raise CheckpointError(f"'{name}' holds a value that does not fit {bits} bits")
+    return zeros.byte()
+
+
+def encode(weight: QuantWeight) -> dict[str, Tensor]:
+    """One layer."""
+    groups.need_integers(weight.scheme)
+    groups.need_input_order(weight)
+    groups.need_whole_groups(weight)
+    tensors = {
+        "weight_packed": weight.packed,
+        "weight_scale": narrowed(weight.scales),
+        "weight_shape": torch.tensor([weight.out_features, weight.in_features]),
+    }
+    if weight.zeros is not None:
+        tensors["weight_zero_point"] = bitpack.pack(weight.zeros.T, weight.scheme.bits).T
+    return tensors
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    layers: dict[Scheme, list[str]] = {}
+    for name, scheme in contents.schemes.items():
+        layers.setdefault(scheme, []).append(name)
+    # A name outranks a class, so the commonest scheme needs no list of its layers.
+    ordered = sorted(layers, key=lambda scheme: -len(layers[scheme]))
+    config_groups = {
+        f"group_{index}": {
+            "format": _LAYOUT,
+            "targets": layers[scheme] if index else ["Linear"],
+            "weights": {
+                "type": "int",
+                "num_bits": scheme.bits,
+                "symmetric": scheme.symmetric,
+                "strategy": "group" if scheme.group_size else "channel",
+                "group_size": scheme.group_size,
+                "dynamic": False,
+            },
+        }
+        for index, scheme in enumerate(ordered)
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _LAYOUT,
+        "quantization_status": "compressed",
+        "config_groups": config_groups,
+        "ignore": list(contents.floats),
+    }
+
+
+FORMAT = Format(
+    "compressed-tensors",
+    marks=("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    shares=(),
+    outputs=_outputs,
+    decode=decode,
+    check=check,
+    encode=encode,
+    describe=_describe,
+)

@@ -1,0 +1,202 @@
+"""GPTQ files, from GPTQ-for-LLaMa, MOSS, auto-gptq and gptqmodel.
+
+``qweight`` is [in * bits / 32, out], ``qzeros`` [groups, out * bits / 32], ``scales``
+[groups, out] and ``g_idx`` [in]. The first format stores each zero point less one; "gptq_v2"
+stores it as it is.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import __version__, bitpack
+from ..errors import CheckpointError
+from ..scheme import BITS
+from ..weight import QuantWeight, narrowed, row_blocks
+from . import groups
+from .base import INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
+from .bytewise import to_words
+
+_BITS = ("bits", "wbits", "w_bit")
+_GROUP_SIZE = ("group_size", "groupsize", "q_group_size")
+_LABEL = ("checkpoint_format", "format")
+
+
+def check(settings: Settings) -> None:
+    """Refuse the layouts that kernels such as Marlin and BitBLAS save under GPTQ's name."""
+    label = settings.typed(str, *_LABEL) or "gptq"
+    if settings.typed(bool, "is_marlin_format"):
+        label = "marlin"
+    if label not in ("gptq", "gptq_v2"):
+        raise CheckpointError(f"its GPTQ layout is {label!r}; we read 'gptq' and 'gptq_v2'")
+    if settings.get("rotation") or settings.get("adapter"):
+        raise CheckpointError("it needs a rotation or an adapter at run time, which we lack")
+    settings.typed(int, *_BITS)
+    settings.typed(int, *_GROUP_SIZE)
+
+
+def _outputs(tensors: Tensors) -> int:
+    return take_scales(tensors, "scales", None, None).shape[0 if "zeros" in tensors else 1]
+
+
+def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
+    """One layer. Bits and groups come from the shapes, and order from ``g_idx``."""
+    qweight = take(tensors, "qweight", INTEGERS, None, None)
+    rows = qweight.shape[1]
+    if "zeros" in tensors and "qzeros" not in tensors:
+        return _decode_float_zeros(tensors, settings, qweight, in_features)
+    if "zeros" in tensors:
+        raise CheckpointError("'zeros' is surplus beside 'qzeros'")
+    scales = take_scales(tensors, "scales", None, rows)
+    qzeros = take(tensors, "qzeros", INTEGERS, len(scales), None)
+    g_idx = take(tensors, "g_idx", INTEGERS, in_features) if "g_idx" in tensors else None
+    size = settings.typed(int, *_GROUP_SIZE)
+    # Early files were quantized in act-order with one group a row, which needs no g_idx.
+    if g_idx is None and len(scales) > 1 and _shuffles(settings):
+        raise CheckpointError("'g_idx' is missing, and act-order (desc_act) needs it")
+    bits, width = _fit(settings, qweight, qzeros, in_features if g_idx is None else len(g_idx))
+    packed = to_words(qweight.T)[:, : bitpack.words(width, bits)]
+    zeros = _zero_points(qzeros, bits, rows, settings)
+    return groups.assemble(
+        bits, width, packed, scales.T, zeros.T, claimed_size=size, g_idx=g_idx, settings=settings
+    )
+
+
+def _shuffles(settings: Settings) -> bool:
+    return bool(settings.typed(bool, "desc_act") and not settings.typed(bool, "static_groups"))
+
+
+def _fit(
+    settings: Settings, qweight: Tensor, qzeros: Tensor | None, width: int | None
+) -> tuple[int, int]:
+    """The bits and the inputs that the packed shapes imply."""
+    claimed = settings.typed(int, *_BITS)
+    word = 8 * qweight.element_size()
+    for bits in sorted(BITS, key=lambda bits: bits != claimed):
+        inputs = width or len(qweight) * word // bits
+        if -(-inputs * bits // word) == len(qweight) and (
+            qzeros is None
+            or -(-qweight.shape[1] * bits // (8 * qzeros.element_size())) == qzeros.shape[1]
+        ):
+            if claimed not in (None, bits) and not settings.get("dynamic", "lm_head"):
+                key = next(key for key in _BITS if settings.get(key) is not None)
+                settings.note(
+                    f"The settings say '{key}: {claimed}', but the tensors hold {bits} bits. "
+                    "They are read as the tensors say."
+                )
+            return bits, inputs
+    raise CheckpointError(
+        "the shapes of 'qweight' and 'qzeros' fit none of 2, 3, 4 and 8 bits"
+        + (f" for {width} inputs" if width else "")
+    )
+
+
+def _zero_points(qzeros: Tensor, bits: int, count: int, settings: Settings) -> Tensor:
+    top, middle = (1 << bits) - 1, 1 << bits - 1
+    fields = bitpack.unpack(to_words(qzeros), bits, count)
+    true_zeros = settings.typed(str, *_LABEL) == "gptq_v2"
+    overridden = "'sym'" in str(settings.get("dynamic"))
+    if settings.typed(bool, "sym") is not False and not overridden:
+        misfit = middle - 1 if true_zeros else middle
+        if bool((fields == misfit).all()):
+            said, real = ("gptq_v2", "gptq") if true_zeros else ("gptq", "gptq_v2")
+            settings.note(
+                f"A symmetric layer is labelled '{said}', but its stored zero points are all "
+                f"{misfit}, as in '{real}'. It is read as '{real}'."
+            )
+            return torch.full_like(fields, middle)
+    if true_zeros:
+        return fields
+    if "gptqmodel" in str(settings.get("meta")).lower():
+        if bits != 3:
+            # It subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+            ones = sum(1 << shift for shift in range(0, 8 * qzeros.element_size(), bits))
+            return bitpack.unpack(to_words(qzeros + ones), bits, count)
+    elif bool((fields == top).any()):
+        settings.note(
+            "'qzeros' holds a zero point of 0. auto-gptq overwrites the neighbours of such a zero "
+            "point when it saves, so some weights may be damaged; they are read as auto-gptq "
+            "reads them. Quantize the float model again to be sure."
+        )
+    return (fields + 1) & top
+
+
+def _decode_float_zeros(
+    tensors: Tensors, settings: Settings, qweight: Tensor, width: int | None
+) -> QuantWeight:
+    """The first GPTQ-for-LLaMa files: one group a row, and W = scales * q - zeros."""
+    if "g_idx" in tensors:
+        raise CheckpointError("'qzeros' is missing")
+    scales = take_scales(tensors, "scales", qweight.shape[1], 1)
+    offsets = take_scales(tensors, "zeros", qweight.shape[1], 1)
+    if width is None and settings.get(*_BITS) is None:
+        settings = Settings({"bits": 4}, settings.note)
+    bits, width = _fit(settings, qweight, None, width)
+    steps = offsets.float() / torch.where(scales == 0, 1, scales.float())
+    zeros = steps.round().clamp(0, (1 << bits) - 1)
+    slack = 2 * torch.finfo(offsets.dtype).eps * zeros + 1e-3
+    if bool((((steps - zeros).abs() > slack) | ((scales == 0) & (offsets != 0))).any()):
+        raise CheckpointError(f"'zeros' is not a {bits}-bit multiple of 'scales'")
+    packed = to_words(qweight.T)[:, : bitpack.words(width, bits)]
+    return groups.assemble(
+        bits, width, packed, scales, zeros.byte(), claimed_size=None, settings=settings
+    )
+
+
+def encode(weight: QuantWeight) -> dict[str, Tensor]:
+    """One layer in the first format, which every reader knows."""
+    groups.need_integers(weight.scheme)
+    bits, width = weight.scheme.bits, weight.in_features
+    if width * bits % 32 or weight.out_features * bits % 32:
+        raise CheckpointError(
+            f"it packs whole 32-bit words, which {width} inputs and {weight.out_features} "
+            f"outputs of {bits} bits do not fill. Use the format 'compressed-tensors'"
+        )
+    packed, scales, zeros = weight.packed, weight.scales, groups.zero_points(weight)
+    g_idx = groups.column_groups(weight)
+    if bool((mirrored := zeros == 0).any()):
+        # Zero less one does not fit a field. But s * (q - 0) is -s * ((top - q) - top).
+        top = (1 << bits) - 1
+        packed = packed.clone()
+        for rows in row_blocks(weight.out_features, width):
+            packed[rows] ^= bitpack.pack(mirrored[rows][:, g_idx].byte() * top, bits)
+        scales, zeros = torch.where(mirrored, -scales, scales), zeros.masked_fill(mirrored, top)
+    if weight.perm is not None:
+        order = weight.perm.argsort()
+        packed, g_idx = groups.gather_columns(packed, bits, order), g_idx[order]
+    return {
+        "qweight": packed.T,
+        "qzeros": bitpack.pack(zeros.T - 1, bits),
+        "scales": narrowed(scales).T,
+        "g_idx": g_idx.int(),
+    }
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    (scheme,) = set(contents.schemes.values())
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq",
+        "bits": scheme.bits,
+        "group_size": scheme.group_size or -1,
+        "sym": scheme.symmetric,
+        "desc_act": contents.act_order,
+        # gptqmodel opens an asymmetric file only if it names a gptqmodel of 0.9 or later, the
+        # first whose zero points are sound. Ours are the same, bit for bit.
+        "meta": {"quantizer": [f"qbackends:{__version__}", "gptqmodel:0.9.0"]},
+    }
+
+
+FORMAT = Format(
+    "gptq",
+    marks=("qweight", "qzeros", "g_idx"),
+    shares=("scales", "zeros"),
+    outputs=_outputs,
+    decode=decode,
+    check=check,
+    encode=encode,
+    describe=_describe,
+)

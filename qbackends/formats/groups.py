@@ -1,0 +1,133 @@
+"""Groups as files give them (counts, ``g_idx``, zero points), and exact ways to restate them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import bitpack
+from ..errors import CheckpointError
+from ..scheme import Scheme
+from ..weight import QuantWeight, row_blocks
+from .base import Settings
+
+
+def infer_size(width: int, groups: int, claimed: int | None) -> int | None:
+    """The group size that cuts ``width`` inputs into ``groups``. A claim settles a close call."""
+    if claimed is not None and claimed > 0 and -(-width // claimed) == groups:
+        return claimed
+    if groups == 1:
+        return None
+    least = -(-width // groups)
+    for size in (1 << (least - 1).bit_length(), width // groups):
+        if size and -(-width // size) == groups and (size & size - 1 == 0 or width % size == 0):
+            return size
+    raise CheckpointError(f"the scales have {groups} groups, which do not fit {width} inputs")
+
+
+def assemble(
+    bits: int,
+    width: int,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    *,
+    claimed_size: int | None,
+    g_idx: Tensor | None = None,
+    settings: Settings,
+) -> QuantWeight:
+    """A canonical weight from codes [out, words] in input order, and [out, groups] grids."""
+    groups, perm = scales.shape[1], None
+    if g_idx is None:
+        size = infer_size(width, groups, claimed_size)
+    else:
+        g_idx = g_idx.long()
+        if not 0 <= (low := int(g_idx.min())) <= (high := int(g_idx.max())) < groups:
+            raise CheckpointError(
+                f"its g_idx is out of range: it runs from {low} to {high}, for {groups} groups"
+            )
+        counts = g_idx.bincount(minlength=groups).tolist()
+        size = counts[0] if groups > 1 else infer_size(width, 1, claimed_size)
+        if bool((g_idx.diff() < 0).any()):
+            g_idx, perm = g_idx.sort(stable=True)
+            packed = gather_columns(packed, bits, perm)
+        if len(set(counts[:-1])) > 1 or not 0 < counts[-1] <= counts[0]:
+            settings.note("A g_idx has groups of unequal sizes, which no known tool writes.")
+            size = math.gcd(*counts)
+            scales = scales[:, g_idx[::size]]
+            zeros = None if zeros is None else zeros[:, g_idx[::size]]
+    if perm is None and (used := width * bits % 32):
+        packed = packed.clone()
+        packed[:, -1] &= (1 << used) - 1
+    if zeros is not None:
+        zeros = None if bool((zeros == 1 << bits - 1).all()) else zeros.contiguous()
+    scheme = Scheme(bits, size, symmetric=zeros is None)
+    return QuantWeight(scheme, width, packed.contiguous(), scales.contiguous(), zeros, perm)
+
+
+def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
+    """Packed rows whose field ``j`` is field ``order[j]`` of ``packed``."""
+    result = torch.empty(packed.shape, dtype=torch.int32, device=packed.device)
+    for rows in row_blocks(len(packed), len(order)):
+        codes = bitpack.unpack(packed[rows], bits, len(order))
+        result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
+    return result
+
+
+def zero_points(weight: QuantWeight) -> Tensor:
+    """uint8 [out, groups], spelled out for a symmetric weight too."""
+    if weight.zeros is not None:
+        return weight.zeros
+    return torch.full_like(weight.scales, 1 << weight.scheme.bits - 1, dtype=torch.uint8)
+
+
+def column_groups(weight: QuantWeight) -> Tensor:
+    """The group of each stored column."""
+    width = weight.in_features
+    return torch.arange(width, device=weight.device) // weight.scheme.group_width(width)
+
+
+def common_scheme(schemes: Collection[Scheme], widths: Collection[int]) -> Scheme:
+    """One integer scheme that ``restate`` reaches from each of ``schemes``, which share bits.
+
+    ``widths`` holds the inputs of the layers that have one group a row.
+    """
+    sizes = {scheme.group_size for scheme in schemes} - {None}
+    size = math.gcd(*(size for size in sizes if size), *widths) if sizes else None
+    return Scheme(next(iter(schemes)).bits, size, all(scheme.symmetric for scheme in schemes))
+
+
+def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
+    """The same values in smaller groups, or with zero points spelled out."""
+    if scheme == weight.scheme:
+        return weight
+    source = column_groups(weight)[:: scheme.group_width(weight.in_features)]
+    zeros = None if scheme.symmetric else zero_points(weight)[:, source]
+    return replace(weight, scheme=scheme, scales=weight.scales[:, source], zeros=zeros)
+
+
+def need_integers(scheme: Scheme) -> None:
+    """Refuse a code book."""
+    if scheme.codebook:
+        raise CheckpointError(
+            f"it holds integer grids, not {scheme}. Quantize with a scheme such as 'int4'"
+        )
+
+
+def need_input_order(weight: QuantWeight) -> None:
+    """Refuse act-order."""
+    if weight.perm is not None:
+        raise CheckpointError("its readers do not run act-order. Use the format 'gptq'")
+
+
+def need_whole_groups(weight: QuantWeight) -> None:
+    """Refuse a partial last group."""
+    if weight.in_features % (weight.scheme.group_size or 1):
+        raise CheckpointError(
+            f"it needs whole groups, and {weight.scheme} does not divide {weight.in_features} "
+            "inputs. Quantize with a group size that does"
+        )

@@ -1,0 +1,54 @@
+"""Projections that were quantized apart, where the model has one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..weight import QuantWeight, narrowed
+
+
+def concatenate(weights: Sequence[QuantWeight]) -> QuantWeight | None:
+    """The weights as one, joined along ``out``; None if their schemes or permutations differ."""
+    first, *rest = weights
+    if not rest:
+        return first
+    if not all(_alike(first, other) for other in rest):
+        return None
+    tensors = {
+        name: torch.cat([getattr(weight, name) for weight in weights])
+        for name in first.tensors().keys() - {"perm"}
+    }
+    return replace(first, **tensors | {"scales": narrowed(tensors["scales"])})  # type: ignore[arg-type]
+
+
+def _alike(one: QuantWeight, other: QuantWeight) -> bool:
+    if (one.scheme, one.in_features) != (other.scheme, other.in_features):
+        return False
+    if one.perm is None or other.perm is None:
+        return one.perm is other.perm
+    return torch.equal(one.perm, other.perm)
+
+
+class Joined(nn.ModuleList):
+    """Linear layers that read one input, with their outputs side by side."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__(layers)
+        self.in_features = layers[0].in_features
+        self.out_features = sum(layer.out_features for layer in layers)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.cat([layer(input) for layer in self], dim=-1)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # A float model expects a matrix here, so it raises instead of keeping a random one.
+        destination[prefix + "weight"] = torch.tensor([len(self)], dtype=torch.int32)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        others = {k: v for k, v in state_dict.items() if k != prefix + "weight" or v.ndim != 1}
+        super()._load_from_state_dict(others, prefix, *rest)
