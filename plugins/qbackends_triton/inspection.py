@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,6 +97,14 @@ def chosen(card: Card, full: bool) -> list[Variant]:
     return list(dict.fromkeys(found))
 
 
+def _binaries(variants: list[Variant], card: Card, jobs: int) -> Iterator[Binary]:
+    if jobs <= 1:
+        yield from map(compile_variant, variants, itertools.repeat(card))
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(compile_variant, variants, itertools.repeat(card))
+
+
 def _number(pattern: str, text: str) -> int:
     match = re.search(pattern, text)
     if match is None:
@@ -105,11 +116,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=CARDS)
     parser.add_argument("--full", action="store_true", help="every variant, not a sample")
+    parser.add_argument("--jobs", type=int, default=1, help="compilers to run at once")
     options = parser.parse_args()
     card = CARDS[options.target]
     problems = []
-    for variant in chosen(card, options.full):
-        binary = compile_variant(variant, card)
+    variants = chosen(card, options.full)
+    for variant, binary in zip(variants, _binaries(variants, card, options.jobs), strict=True):
         print(f"{variant}: {binary.registers} registers, {binary.shared} bytes shared", flush=True)
         problems += [f"{variant} {fault}" for fault in faults(variant, card, binary)]
     sys.exit("\n".join(problems) or 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Any, ClassVar
@@ -105,13 +106,17 @@ class TritonLinear(qbackends.QuantLinear):
         # and because a fault in the compiler is an abort.
         environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         command = [sys.executable, "-m", "qbackends_triton.inspection", target, *["--full"] * full]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise qbackends.BackendError(
-                f"The Triton kernels fail for {target} (exit status {done.returncode}). "
-                f"Run `{' '.join(command)}` to see more.\n{done.stderr.strip()[-4000:]}"
-            )
-        return done.stdout.splitlines()
+        with tempfile.TemporaryFile("w+", errors="replace") as errors:
+            with subprocess.Popen(
+                command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
+            ) as child:
+                yield from (line.rstrip() for line in child.stdout or ())
+            if child.returncode:
+                errors.seek(0)
+                raise qbackends.BackendError(
+                    f"The Triton kernels fail for {target} (exit status {child.returncode}). "
+                    f"Run `{' '.join(command)}` to see more.\n{errors.read().strip()[-4000:]}"
+                )
 
 
 def _device_problem(device: torch.device) -> str | None:

@@ -1,4 +1,4 @@
-"""The host's side of a product: everything decided and compiled once, then a few launches a call."""
+"""The host's side of a product: all is decided and compiled once, and a call only launches."""
 
 from __future__ import annotations
 

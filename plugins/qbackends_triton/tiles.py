@@ -115,9 +115,11 @@ def fused_rows(card: Card, layout: Layout, dtype: torch.dtype) -> int:
     """The most rows to multiply straight from the codes.
 
     Dequantizing first moves nine times the bytes of an int4 weight. Up to here the fused kernels
-    pass over the codes twice with tensor cores, and six times without.
+    pass over the codes at most four times with tensor cores, and six times without.
     """
-    return 128 if card.tensor_cores else 6 * _gemv_rows(layout, dtype)
+    if card.tensor_cores:
+        return min(128, 4 * _mma_rows(layout, dtype))
+    return 6 * _gemv_rows(layout, dtype)
 
 
 def fused(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int) -> Variant:
@@ -125,7 +127,8 @@ def fused(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int) -> Var
     if m == 1 or not card.tensor_cores:
         variant = _gemv(card, layout, dtype, min(m if m <= 2 else 4, _gemv_rows(layout, dtype)), n)
     else:
-        variant = _mma(card, layout, dtype, rows=16 if m <= 16 else 32 if m <= 32 else 64)
+        rows = 16 if m <= 16 else 32 if m <= 32 else 64
+        variant = _mma(card, layout, dtype, min(rows, _mma_rows(layout, dtype)))
     return _widened(card, variant, n)
 
 
@@ -191,17 +194,30 @@ def _gemv(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> 
     return Variant("gemv", dtype, layout, threads // card.warp, outputs, rows, chunks)
 
 
+def _mma_rows(layout: Layout, dtype: torch.dtype) -> int:
+    """The most rows in a tile that spills nothing.
+
+    The compiler overlaps the groups of a chunk, and keeps a tile of sums in registers for each.
+    """
+    load = max(layout.runs * (1 + layout.fine), layout.planes // 2)
+    load *= 2 if dtype == torch.float32 else 1
+    return 64 if load <= 2 else 32 if load <= 4 else 16
+
+
 def _mma(card: Card, layout: Layout, dtype: torch.dtype, rows: int) -> Variant:
-    # With two warps, Triton uses mma.sync and keeps everything in registers. Hopper's wgmma, at
-    # a fence and a wait for each plane, pays only with more rows; Blackwell's tcgen05 would move
-    # each group's sums through tensor memory.
-    two = card.target[:5] in ("sm_10", "sm_11") or (card.target, rows) == ("sm_90", 16)
-    warps = 2 if two else 8 if rows == 64 else 4
-    # A thread holds 32 of the tile's totals, and as many sums for each group in progress.
-    outputs = min(128, 32 * card.warp * warps // rows)
+    each = min(32, 16 * _mma_rows(layout, dtype) // rows)  # a warp's outputs
+    outputs, warps = 128, 128 // each
+    if card.target in ("sm_90", "sm_100") and rows == 16 and _is_light(layout, dtype):
+        # With two warps Triton uses mma.sync, all in registers. The newer instructions cost a
+        # fence and a wait for each plane, which so few rows do not repay.
+        warps = 2
     stage = outputs * (2 * layout.plane + 4 * layout.runs) + rows * layout.chunk * dtype.itemsize
     stages = max(2, min(4, card.shared // 2 // stage)) if card.nvidia else 1
     return Variant("mma", dtype, layout, warps, outputs, rows, stages=stages)
+
+
+def _is_light(layout: Layout, dtype: torch.dtype) -> bool:
+    return layout.runs == 1 and _mma_rows(layout, dtype) == 64
 
 
 def _widened(card: Card, variant: Variant, n: int) -> Variant:

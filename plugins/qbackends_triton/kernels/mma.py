@@ -45,14 +45,17 @@ def mma(
     lines = x + rows.to(tl.int64)[None, :] * k + within[:, None]
 
     sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    if GROUP == 0:
+        grid = load_grid(grids, fine, tl.full((), 0, tl.int32), outputs, n, k, GROUP, FINE)
     for step in tl.range(steps, num_stages=STAGES):
         chunk = tl.program_id(1) * steps + step
         start = chunk * (PLANES * PLANE)
-        # Whatever a masked load leaves here is a finite code, and meets a scale of 0.
+        # Whatever a masked load leaves here is a finite code, and meets inputs of 0.
         inside = outputs < tl.where(start < k, n, 0)
         elements = tl.load(tile + chunk.to(tl.int64) * n * PLANE, mask=inside[:, None])
         for run in tl.static_range(0, PLANES, SHARE):
-            grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, FINE)
+            if GROUP > 0:
+                grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, FINE)
             scale, zero = scale_and_zero(grid, FINE)
             dot = tl.full((OUTPUTS, ROWS), 0, tl.float32)
             for plane in tl.static_range(run, run + SHARE):
