@@ -1,5 +1,7 @@
 """Fit a scheme's grid to groups of weights, and round onto it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -21,7 +23,7 @@ def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     low, high = low.clamp(max=0), high.clamp(min=0)
     top = (1 << scheme.bits) - 1
     if not scheme.symmetric:
-        scales = _fit_float16(high / top - low / top)
+        scales = fit_float16(high / top - low / top)
         return scales, (-low / _divisor(scales)).round().clamp(0, top)
     reach = torch.maximum(-low, high)
     if scheme.codebook:
@@ -29,7 +31,7 @@ def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     elif scheme.bits == 8 and scheme.group_size is None:
         scales = reach / 127  # LLM.int8()'s own grid, so that its files and kernels are exact
     else:
-        scales = _fit_float16(reach / (top / 2))
+        scales = fit_float16(reach / (top / 2))
     return scales, torch.full_like(scales, 1 << scheme.bits - 1)
 
 
@@ -42,11 +44,38 @@ def encode(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Ten
     return codes.float()[torch.bucketize(steps.contiguous(), (levels[1:] + levels[:-1]) / 2)]
 
 
+def decode(codes: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
+    """The value of each float32 code at a scale of 1."""
+    return codes - zeros if scheme.levels is None else codes.new_tensor(scheme.levels)[codes.long()]
+
+
+def best(
+    groups: Tensor,
+    grids: Iterable[tuple[Tensor, Tensor]],
+    scheme: Scheme,
+    costs: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For each of ``groups`` [rows, groups, size], the scale and zero point that round it best.
+
+    ``costs`` weights each squared error. The earliest of ``grids`` wins a tie.
+    """
+    scales, zeros = (torch.stack(part) for part in zip(*grids, strict=True))
+    if len(scales) == 1:
+        return scales[0], zeros[0]
+    losses = []
+    for scale, zero in zip(scales.unsqueeze(3), zeros.unsqueeze(3), strict=True):
+        steps = decode(encode(groups, scale, zero, scheme), zero, scheme)
+        errors = steps.mul_(scale).sub_(groups).square_()
+        losses.append((errors if costs is None else errors.mul_(costs)).sum(2))
+    winner = torch.stack(losses).min(0, keepdim=True).indices
+    return scales.gather(0, winner)[0], zeros.gather(0, winner)[0]
+
+
 def _divisor(scales: Tensor) -> Tensor:
     return torch.where(scales == 0, 1, scales)
 
 
-def _fit_float16(scales: Tensor) -> Tensor:
+def fit_float16(scales: Tensor) -> Tensor:
     """Round scales up to float16 values, which GPTQ and AWQ files hold, where that costs < 2%."""
     half = scales.half()
     short = half.float() < scales * (1 - 2**-20)

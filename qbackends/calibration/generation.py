@@ -1,0 +1,124 @@
+"""Calibration text that a causal language model writes itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CalibrationError, Error, describe
+from ..methods import rtn
+from ..nn import floats
+from ..nn.linear import Linear
+from ..planning import Target
+from ..progress import track
+from ..scheme import Scheme
+from ..selection import Selector
+from . import blocks, ranks, streams
+from .batches import Inputs
+
+LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
+
+
+def write(
+    model: Any,
+    targets: Sequence[Target],
+    device: torch.device,
+    texts: int,
+    length: int,
+) -> Tensor:
+    """This process's share of ``texts`` texts [n, length], sampled at a temperature of 1.
+
+    Each starts from a random token, so that they cover many subjects. Every other text has the
+    model's first token before that, if it has one.
+    """
+    inputs = Inputs(model)
+    can_write = inputs.is_transformers and model.can_generate() and not inputs.has_decoder_input
+    if not can_write or inputs.vocabulary is None:
+        raise CalibrationError(
+            f'calibration="self" needs a causal language model, and {type(model).__name__} is '
+            "not one. Pass data instead."
+        )
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(texts, length, generator=generator, device="cpu", dtype=torch.float32)
+    prompts = (draws[:, :2] * inputs.vocabulary).long().clamp_(max=inputs.vocabulary - 1)
+    opens = torch.zeros(texts, dtype=torch.bool, device="cpu")
+    if isinstance(inputs.bos, int) and 0 <= inputs.bos < inputs.vocabulary:
+        opens[::2] = True
+        prompts[opens, 0] = inputs.bos
+    mine = torch.arange(texts, device="cpu")[ranks.rank() % texts :: ranks.count()]
+    widest = max(target.spec.in_features for target in targets)
+    step = min(64, max(8, (1 << 18) // widest))  # a wider model has a larger cache for each text
+    stand_ins = _stand_ins(targets, device)
+
+    def call(layer: nn.Module, forward: Callable[..., Tensor], x: Tensor) -> Any:
+        return stand_ins[layer](x)
+
+    written = []
+    with streams.intercepted(stand_ins, call):
+        for rows in track(mine.split(step), "Writing calibration text", "batch"):
+            sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], opens[rows])
+            written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
+    return torch.cat(written)
+
+
+def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Module, Linear]:
+    """int8 copies of the layers that are not loaded, since every token needs them all."""
+    selector, layers = Selector.of(None), {}
+    for target in track([t for t in targets if t.module.weight.is_meta], "Reading in int8"):
+        weight = rtn.quantize(blocks.read(target).to(device), Scheme())
+        bias, dtype = floats.bias(target.module), target.spec.dtype
+        layers[target.module] = Linear(
+            weight, bias, backend=selector, dtype=dtype, name=target.name
+        )
+    return layers
+
+
+class _Sampler:
+    """A logits processor that samples with the given draws, not with torch's global generator."""
+
+    def __init__(self, draws: Tensor, seconds: Tensor, opens: Tensor) -> None:
+        self.draws, self.seconds, self.opens = (
+            draws,
+            seconds.to(draws.device),
+            opens.to(draws.device),
+        )
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        totals = scores.float().softmax(1).cumsum(1)
+        if not totals[:, -1].isfinite().all():
+            raise CalibrationError(
+                "The model's logits hold NaN or inf, so it cannot write calibration text. "
+                "If it overflows in float16, load it in bfloat16 or float32."
+            )
+        position = ids.shape[1]
+        chosen = torch.searchsorted(totals, self.draws[:, position, None] * totals[:, -1:])
+        if position == 1:
+            chosen = torch.where(self.opens[:, None], self.seconds[:, None], chosen)
+        return torch.zeros_like(scores).scatter_(1, chosen.clamp_(max=scores.shape[1] - 1), 1)
+
+
+def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
+    from transformers import GenerationConfig, LogitsProcessorList
+
+    # The model's own settings would stop at the end of a text, and bend its distribution.
+    settings, own = GenerationConfig(max_length=sampler.draws.shape[1]), model.generation_config
+    model.generation_config = settings
+    try:
+        written: Tensor = model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            logits_processor=LogitsProcessorList([sampler]),
+        )
+    except (Error, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CalibrationError(
+            f"The model cannot write its own calibration text ({describe(error)}). "
+            "Pass data instead."
+        ) from error
+    finally:
+        model.generation_config = own
+    return written

@@ -1,0 +1,137 @@
+"""``calibrate``: from the caller's data to installed layers."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import QuantWarning, UsageError
+from ..methods import rtn
+from ..planning import Target
+from ..progress import track
+from ..weight import QuantWeight
+from . import batches, blocks, generation, ranks
+from . import data as reading
+from .batches import Batch
+from .journal import Journal, digest
+from .walk import Walk
+
+SAMPLES = 64
+
+
+def calibrate(
+    model: nn.Module,
+    targets: Sequence[Target],
+    data: Any,
+    install: Callable[[Target, QuantWeight], object],
+    *,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    samples: int | None = None,
+    length: int | None = None,
+) -> None:
+    """Quantize ``targets`` with GPTQ, then ``install`` them all. An error changes nothing.
+
+    A target whose weight is on the meta device is read with ``matrix()`` when the data reaches
+    its block, and dropped afterwards. In a process group, every process must make this call.
+
+    Args:
+        data: anything that ``apply`` takes as ``calibration``.
+        device: where to compute, a block at a time. The default is where the model is.
+        resume: a folder that keeps finished layers, so that a killed run can go on.
+        samples: the windows of text to use.
+        length: the tokens in a window.
+    """
+    for name, value in (("samples", samples), ("length", length)):
+        if value is not None and (type(value) is not int or value < 1):
+            raise UsageError(f"{name} cannot be {value!r}. Use a positive integer.")
+    chosen = None if device is None else ranks.usable(device)
+    entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
+    entry = entry or torch.device("cpu")
+    with evaluating(model):
+        if isinstance(data, str) and data == "self":
+            limit = batches.Inputs(model).positions or generation.LENGTH
+            length = max(2, min(length, limit) if length else min(generation.LENGTH, limit))
+            samples = samples or SAMPLES * reading.LENGTH // generation.LENGTH
+            with blocks.moved(model.modules(), chosen):
+                ids = generation.write(model, targets, entry, samples, length)
+            data = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        found = reading.samples(model, data, tokenizer, length, samples or SAMPLES)
+        found, keys = _share(found)
+        _warn_if_little(sum(ranks.gather(sum(sample.tokens for sample in found))), targets)
+        plan = [f"{target.name} {target.spec.scheme}" for target in targets]
+        folder = None if resume is None or ranks.rank() else Path(resume)
+        walk = Walk(model, targets, Journal(folder, _describe(model, [*keys, *plan])), chosen)
+        with walk.running(batches.join(found), entry) as steps:
+            for _ in track(targets, "Calibrating"):
+                next(steps, None)
+        weights = walk.weights
+        del walk, steps
+        unseen = [target for target in targets if target.name not in weights]
+        for target in unseen:
+            weights[target.name] = rtn.quantize(blocks.read(target), target.spec.scheme)
+    _warn_of_unseen(unseen)
+    for target in targets:
+        install(target, weights.pop(target.name).to(target.spec.device))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run ``model`` with no dropout and no gradients, then give each module its mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        # Tensors made in inference mode have no version, which tells when one was written to.
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _share(samples: list[Batch]) -> tuple[list[Batch], list[str]]:
+    """This process's samples, and a hash of each process's data.
+
+    Processes that were given the same data split it. Otherwise each keeps its own.
+    """
+    keys = ranks.gather(digest(x for sample in samples for item in sample.items() for x in item))
+    return samples[ranks.rank() :: ranks.count()] if len(set(keys)) == 1 else samples, keys
+
+
+def _describe(model: nn.Module, settings: list[str]) -> Iterator[object]:
+    """All that the result depends on, apart from the weights that are read later."""
+    yield from settings
+    yield getattr(model, "config", None)
+    yield from (tensor for tensor in model.parameters() if not tensor.is_meta)
+
+
+def _warn_if_little(tokens: int, targets: Sequence[Target]) -> None:
+    widest = max((target.spec.in_features for target in targets), default=0)
+    if tokens < widest:
+        warnings.warn(
+            f"The calibration data has only {tokens} tokens, too few for layers of {widest} "
+            "inputs, so the result will be little better than rounding. Use tens of thousands of "
+            'tokens, or calibration="self".',
+            QuantWarning,
+            stacklevel=4,
+        )
+
+
+def _warn_of_unseen(unseen: Sequence[Target]) -> None:
+    if unseen:
+        names = ", ".join(repr(target.name) for target in unseen[:8])
+        more = f" and {len(unseen) - 8} more" if len(unseen) > 8 else ""
+        warnings.warn(
+            f"No calibration token reached {names}{more}, so rounding was used there instead of "
+            "GPTQ. More varied data reaches more experts.",
+            QuantWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,119 @@
+"""Run a model's own forward on every batch at once, pausing at each block and layer.
+
+Each batch runs twice, as two coroutines: through the float weights, and through the weights
+quantized so far. When all of them wait at a layer, its inputs are there to be read. So nothing
+is computed twice, and nothing needs to be known about how the model is wired.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from ..errors import CalibrationError, Error, describe
+from .batches import Batch
+
+
+class Stream(greenlet):
+    """One forward pass. While it is paused, ``stop`` is the module that it is about to run."""
+
+    def __init__(self, model: nn.Module, pair: Pair, device: torch.device) -> None:
+        super().__init__()
+        self.gr_context = copy_context()
+        self.model, self.pair, self.device = model, pair, device
+        self.stop: nn.Module | None = None
+        self.input: Tensor | None = None
+
+    def run(self) -> None:
+        batch = self.pair.batch
+        try:
+            self.model(*self._copy(batch.args), **self._copy(batch.kwargs))
+        except (Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CalibrationError(
+                f"The model fails on a batch of the calibration data ({batch}): "
+                f"{describe(error)}. Pass inputs that its forward accepts."
+            ) from error
+
+    def _copy(self, value: Any) -> Any:
+        """A model may write into its input, and each is used twice."""
+        if isinstance(value, Tensor):
+            return value.detach().to(self.device, copy=True)
+        if isinstance(value, Mapping):
+            return {key: self._copy(item) for key, item in value.items()}
+        return type(value)(map(self._copy, value)) if type(value) in (list, tuple) else value
+
+    def pause(self, stop: nn.Module, tensor: Tensor | None) -> None:
+        """Called from inside the pass: give way to the scheduler until ``switch`` is called."""
+        self.stop, self.input = stop, tensor
+        try:
+            assert self.parent is not None
+            self.parent.switch()
+        finally:
+            self.stop = self.input = None
+
+
+class Pair:
+    """The two passes over one batch.
+
+    Attributes:
+        drift: float32, the float pass's residual stream less the quantized pass's, in the
+            current block.
+        energy: [tokens], the squared length of the float residual stream as it entered the block.
+    """
+
+    def __init__(self, model: nn.Module, batch: Batch, device: torch.device) -> None:
+        self.batch = batch
+        self.exact = Stream(model, self, device)
+        self.rounded = Stream(model, self, device)
+        self.drift: Tensor | None = None
+        self.energy: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Stream]:
+        return iter((self.exact, self.rounded))
+
+    def close(self) -> None:
+        """Unwind both passes, and let go of their tensors."""
+        for stream in self:
+            if stream:
+                stream.throw()
+            del stream.pair, stream.model
+
+
+def current() -> Stream | None:
+    """The pass that is running, or None in any other caller of the model."""
+    running = getcurrent()
+    return running if isinstance(running, Stream) else None
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The hidden states among a module's arguments or results: the first float tensor."""
+    if isinstance(value, Tensor):
+        return value if value.is_floating_point() else None
+    items = value.values() if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping | tuple | list):
+        return next((found for item in items if (found := first_tensor(item)) is not None), None)
+    return None
+
+
+@contextmanager
+def intercepted(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+    """Have ``call(module, its forward, *args, **kwargs)`` stand in for each module's forward."""
+    before = {module: vars(module).get("forward") for module in modules}
+    try:
+        for module in before:
+            vars(module)["forward"] = partial(call, module, module.forward)
+        yield
+    finally:
+        for module, forward in before.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward

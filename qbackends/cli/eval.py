@@ -1,0 +1,99 @@
+"""``qbackends eval``."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A folder or hub id, quantized or float.")],
+    data: Annotated[Path, typer.Option("--data", "--text", help="A text or JSON Lines file.")],
+    reference: Annotated[
+        str | None, typer.Option(help="The float model that a quantized MODEL came from.")
+    ] = None,
+    scheme: Annotated[str | None, typer.Option(help="Quantize a float MODEL first.")] = None,
+    calibration: Annotated[
+        str | None, typer.Option(help="With --scheme: a file of other text, or 'self'.")
+    ] = None,
+    head: Annotated[str, typer.Option(help="With --scheme: the head's, or 'none'.")] = "int8",
+    backend: Annotated[str | None, typer.Option(help="The backend to run on.")] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Windows to score; 0 for all.")] = 16,
+    length: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a window.", show_default="512")
+    ] = None,
+    layers: Annotated[int, typer.Option(min=0, help="How many of the worst layers to list.")] = 10,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16, float16 or auto.")] = None,
+    device: Annotated[str, typer.Option(help="Where both models run.")] = "cpu",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure perplexity, and how far a quantized model is from the float one."""
+    from .. import evaluation
+    from ..checkpoints.loading import load
+    from ..nn.linear import Linear
+
+    if calibration is not None and scheme is None:
+        raise UsageError("--calibration needs a scheme to calibrate for. Add --scheme int4.")
+    if calibration is not None and Path(calibration).resolve() == data.resolve():
+        raise UsageError("Scoring the calibration text would flatter it. Give --data other text.")
+    place: dict[str, Any] = {"dtype": dtype, "device": device}
+    source = reference or (model if scheme is not None else None)
+    original = None if source is None else load(source, **place)
+    options: dict[str, Any] = {}
+    if original is not None:
+        if any(isinstance(module, Linear) for module in original.modules()):
+            raise UsageError(f"'{source}' is quantized. Give the float model as --reference.")
+        # Bad data should not wait for calibration to end.
+        evaluation.read_windows(original, data, None, samples or None, length)
+    if scheme is not None:
+        kept = None if head.lower() == "none" else head
+        options = {"scheme": scheme, "calibration": calibration, "head": kept}
+    subject = load(model, backend=backend, **place, **options)
+    result = asdict(
+        evaluation.evaluate(subject, data, original, samples=samples or None, length=length)
+    )
+    result["layers"] = result["layers"][:layers]
+    if as_json:
+        print(json.dumps(_finite(result), indent=2))
+    else:
+        _show(result, any(isinstance(module, Linear) for module in subject.modules()))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or inf, so they become strings."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _show(result: dict[str, Any], is_quantized: bool) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    console = Console(markup=False, highlight=False)
+    summary = Table("measure", Column("value", justify="right"))
+    for label, key, style in (
+        ("tokens scored", "tokens", ","),
+        ("perplexity", "perplexity", ".2f"),
+        ("float perplexity", "float_perplexity", ".2f"),
+        ("KL from float, nats a token", "kl", ".4f"),
+        ("top-token agreement", "agreement", ".1%"),
+    ):
+        if result[key] is not None:
+            summary.add_row(label, format(result[key], style))
+    console.print(summary)
+    if result["layers"]:
+        worst = Table(Column("layers that lose most", overflow="fold"), "scheme", "output error")
+        for layer in result["layers"]:
+            worst.add_row(layer["name"], layer["scheme"], f"{layer['error']:.1%}")
+        console.print(worst)
+    if result["kl"] is None:
+        option = "--reference FLOAT_MODEL" if is_quantized else "--scheme int4"
+        console.print(f"For KL, agreement and the layers that lose most, add {option}.")

@@ -1,0 +1,176 @@
+"""How far a quantized causal language model is from its float original."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .calibration import data as reading
+from .calibration import streams
+from .calibration.run import evaluating
+from .errors import CalibrationError, UsageError
+from .nn.linear import Linear
+from .progress import track
+from .weight import row_blocks
+
+_LAYER_TOKENS = 2048  # enough to rank layers, which costs a third forward pass
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """A layer's own error on the float model's inputs: the root mean square, over tokens, of the
+    error's length relative to the float output's."""
+
+    name: str
+    scheme: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over every token that has one before it in its window.
+
+    Attributes:
+        kl: the divergence of the model from the reference, in nats a token.
+        agreement: the share of tokens for which both models' first choice is the same.
+        layers: those that lose most come first.
+    """
+
+    tokens: int
+    perplexity: float
+    float_perplexity: float | None = None
+    kl: float | None = None
+    agreement: float | None = None
+    layers: tuple[LayerLoss, ...] = ()
+
+
+def read_windows(
+    model: nn.Module, data: Any, tokenizer: Any, samples: int | None, length: int | None
+) -> list[Tensor]:
+    """The windows of token ids, each [1, length], that ``evaluate`` scores."""
+    config = getattr(model, "config", None)
+    writes = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
+    if not writes or getattr(config, "is_encoder_decoder", False):
+        raise UsageError(
+            f"Perplexity needs a causal language model, and {type(model).__name__} is not one."
+        )
+    found = reading.samples(model, data, tokenizer, length, samples)
+    windows = [s.kwargs["input_ids"] for s in found if s.joins and s.tokens > 1]
+    if not windows:
+        raise CalibrationError("The data has no run of two tokens to score. Pass a longer text.")
+    return windows
+
+
+def evaluate(
+    model: nn.Module,
+    data: Any,
+    reference: nn.Module | None = None,
+    *,
+    tokenizer: Any = None,
+    samples: int | None = 16,
+    length: int | None = None,
+) -> Evaluation:
+    """Score ``model`` on ``data``, and compare it with the float model ``reference``, if given.
+
+    ``data`` is anything that ``apply`` takes as ``calibration``, other than "self". Text is cut
+    into windows of ``length`` tokens that do not overlap. The first ``samples`` are scored, or
+    with None, all.
+    """
+    windows = read_windows(model, data, tokenizer, samples, length)
+    sums = torch.zeros(4, dtype=torch.float64, device="cpu")
+    losses = _Losses(model, reference)
+    tokens = 0
+    with evaluating(model), evaluating(model if reference is None else reference):
+        for window in track(windows, "Evaluating", "window"):
+            logits, exact = _logits(model, window), None
+            if reference is not None:
+                with ExitStack() as stack:
+                    if tokens < _LAYER_TOKENS:
+                        stack.enter_context(streams.intercepted(losses.twins, losses.call))
+                    exact = _logits(reference, window).to(logits.device)
+            sums += _score(logits, exact, window[0, 1:].to(logits.device))
+            tokens += len(logits)
+    surprise, float_surprise, kl, agreement = sums / tokens
+    if reference is None:
+        return Evaluation(tokens, float(surprise.exp()))
+    measures = (surprise.exp(), float_surprise.exp(), kl.clamp(min=0), agreement)
+    return Evaluation(tokens, *map(float, measures), layers=losses.ranked())  # type: ignore[misc]
+
+
+def _logits(model: Any, window: Tensor) -> Tensor:
+    """[length - 1, vocabulary]: the predictions that the window itself can score."""
+    logits: Tensor = model(input_ids=window.to(model.device), use_cache=False).logits
+    return logits[0, :-1]
+
+
+def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
+    """The sums of the model's surprise, the reference's surprise, KL, and agreement."""
+    if exact is not None and exact.shape != logits.shape:
+        raise UsageError(
+            f"The model has a vocabulary of {logits.shape[1]} and the reference one of "
+            f"{exact.shape[1]}. The reference must be the float model that was quantized."
+        )
+    sums = torch.zeros(4, dtype=torch.float64, device="cpu")
+    for rows in row_blocks(*logits.shape):
+        ours = logits[rows].float().log_softmax(1)
+        sums[0] -= float(ours.gather(1, targets[rows, None]).sum())
+        if exact is not None:
+            theirs = exact[rows].float().log_softmax(1)
+            chances = theirs.exp()
+            sums[1] -= float(theirs.gather(1, targets[rows, None]).sum())
+            sums[2] += float((chances * (theirs - ours)).masked_fill_(chances == 0, 0).sum())
+            sums[3] += int((ours.argmax(1) == theirs.argmax(1)).sum())
+    return sums
+
+
+class _Losses:
+    """Gives each quantized layer the inputs of its float twin, and compares their outputs.
+
+    A layer with no twin, such as one expert of many, is measured with its nearest parent that has.
+    """
+
+    def __init__(self, model: nn.Module, reference: nn.Module | None) -> None:
+        self.twins: dict[nn.Module, tuple[str, str, nn.Module]] = {}
+        self.sums: dict[nn.Module, tuple[float, int]] = {}
+        floats = dict(reference.named_modules()) if reference is not None else {}
+        for name, layer in model.named_modules():
+            if isinstance(layer, Linear) and floats.get(name) is not layer:
+                while name and not _callable(floats.get(name)):
+                    name = name.rpartition(".")[0]
+                if name:
+                    self.twins[floats[name]] = (name, str(layer.scheme), model.get_submodule(name))
+
+    def call(self, twin: nn.Module, forward: Callable[..., Any], /, *args: Any, **more: Any) -> Any:
+        name, _, layer = self.twins[twin]
+        result = forward(*args, **more)
+        exact, ours = streams.first_tensor(result), streams.first_tensor(layer(*args, **more))
+        if exact is not None and ours is not None:
+            if exact.shape != ours.shape:
+                raise UsageError(
+                    f"{name!r} has another shape in the reference, which must be the float model "
+                    "that was quantized."
+                )
+            errors = (ours.float() - exact).norm(dim=-1) / exact.float().norm(dim=-1).clamp(
+                min=1e-30
+            )
+            total, count = self.sums.get(twin, (0.0, 0))
+            self.sums[twin] = total + float(errors.square().sum()), count + errors.numel()
+        return result
+
+    def ranked(self) -> tuple[LayerLoss, ...]:
+        losses = [
+            LayerLoss(*self.twins[twin][:2], math.sqrt(total / count))
+            for twin, (total, count) in self.sums.items()
+            if count
+        ]
+        return tuple(sorted(losses, key=lambda loss: (not math.isnan(loss.error), -loss.error)))
+
+
+def _callable(module: nn.Module | None) -> bool:
+    return module is not None and type(module).forward is not nn.Module.forward

@@ -1,0 +1,137 @@
+"""GPTQ (Frantar et al., 2022) with fixed groups, a clip search and refinement.
+
+Columns are rounded in the Hessian's order, but each keeps the grid of its own group, so the
+result has no permutation. The loops hold weights as [in, rows], where a column is contiguous.
+"""
+
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from .. import bitpack
+from ..scheme import Scheme
+from ..weight import QuantWeight, narrowed, row_blocks
+from . import grid
+from .hessian import Hessian
+
+_CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
+_SPAN = 64  # columns between two matrix products
+_REFINEMENTS = 2
+_CLIPS = {
+    2: (1.0, 0.85, 0.7, 0.6, 0.5, 0.4),
+    3: (1.0, 0.92, 0.84, 0.76, 0.68),
+    4: (1.0, 0.95, 0.9, 0.85, 0.78),
+    8: (1.0,),
+}
+
+
+@torch.no_grad()
+def quantize(
+    weight: Tensor,
+    scheme: Scheme,
+    hessian: Hessian,
+    drift: Callable[[slice], Tensor] | None = None,
+) -> QuantWeight:
+    """Quantize a finite float [out, in] matrix so that its outputs change least.
+
+    ``drift`` gives, for a run of rows, the argument of ``Hessian.regress``: what those outputs
+    lack because of errors in earlier layers. The layer then aims to make it up.
+    """
+    rows, width = weight.shape
+    step = max(1, _CHUNK_ELEMENTS // width)
+    parts = []
+    for start in range(0, rows, step):
+        chunk = slice(start, start + step)
+        aim = weight[chunk].float()
+        alive = grid.grouped(aim, scheme).any(2)
+        if drift is not None:
+            aim = aim + hessian.regress(drift(chunk))
+        parts.append(_solve(aim, alive, scheme, hessian))
+    packed, scales, zeros = (torch.cat(part) for part in zip(*parts, strict=True))
+    return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
+
+
+def _solve(
+    aim: Tensor, alive: Tensor, scheme: Scheme, hessian: Hessian
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed codes, scales and zero points. A group that is not ``alive`` stays exactly zero."""
+    scales, zeros = _search(aim, hessian.costs(), scheme)
+    state = _Rounding(aim, scales * alive, zeros, scheme)
+    state.sweep(hessian)
+    if scheme.bits < 8:
+        for _ in range(_REFINEMENTS):
+            if not scheme.codebook:
+                state.refit_scales(hessian.matrix)
+            state.descend(hessian.matrix)
+    packed = bitpack.pack(state.codes.T, scheme.bits)
+    return packed, state.scales.T.contiguous(), zeros.to(torch.uint8)
+
+
+def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Each group's scale and zero point: the clipping of either end that costs least."""
+    clips = (1.0,) if scheme.codebook else _CLIPS[scheme.bits]
+    ends = list(zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips))
+    costs = grid.grouped(costs[None], scheme)
+    found = []
+    for rows in row_blocks(len(aim), 8 * aim.shape[1]):
+        groups = grid.grouped(aim[rows].contiguous(), scheme)
+        low, high = groups.amin(2), groups.amax(2)
+        grids = (grid.fit(low * a, high * b, scheme) for a, b in ends)
+        found.append(grid.best(groups, grids, scheme, costs))
+    scales, zeros = (torch.cat(part) for part in zip(*found, strict=True))
+    return scales, zeros
+
+
+class _Rounding:
+    """Codes and errors [in, rows] on a grid of scales and zero points [groups, rows]."""
+
+    def __init__(self, aim: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
+        self.scheme = scheme
+        self.size = scheme.group_width(aim.shape[1])
+        self.aim, self.scales, self.zeros = (t.T.contiguous() for t in (aim, scales, zeros))
+        self.codes = torch.empty_like(self.aim)
+        self.errors = torch.empty_like(self.aim)
+
+    def _round(self, column: int, wanted: Tensor) -> Tensor:
+        """Give a column the codes nearest to ``wanted``, and return its error."""
+        scales, zeros = self.scales[column // self.size], self.zeros[column // self.size]
+        codes = self.codes[column] = grid.encode(wanted, scales, zeros, self.scheme)
+        steps = grid.decode(codes, zeros, self.scheme)
+        return torch.addcmul(self.aim[column], steps, scales, value=-1)
+
+    def sweep(self, hessian: Hessian) -> None:
+        """Round each column in turn, moved so as to make up for the errors before it."""
+        order, errors = hessian.order.tolist(), torch.empty_like(self.aim)
+        for start in range(0, len(order), _SPAN):
+            span = slice(start, start + _SPAN)
+            feedback = (hessian.root[: span.stop, span] / hessian.root.diagonal()[span]).T
+            wanted = self.aim[hessian.order[span]].addmm_(feedback[:, :start], errors[:start])
+            near, recent = feedback[:, span].contiguous(), errors[span]
+            for i, column in enumerate(order[span]):
+                recent[i] = self._round(column, wanted[i].addmv_(recent[:i].T, near[i, :i]))
+        self.errors[hessian.order] = errors
+
+    def refit_scales(self, matrix: Tensor) -> None:
+        """Give each group in turn the least-squares scale for its codes."""
+        for group, scales in enumerate(self.scales):
+            span = slice(group * self.size, (group + 1) * self.size)
+            steps = grid.decode(self.codes[span], self.zeros[group], self.scheme)
+            slope = (steps * (matrix[span] @ self.errors)).sum(0)
+            curvature = (steps * (matrix[span, span] @ steps)).sum(0)
+            change = (slope / curvature).nan_to_num(0).clamp(-scales / 2, scales / 2)
+            scales.copy_(grid.fit_float16(scales + change))
+            self.errors[span] = self.aim[span] - steps * scales
+
+    def descend(self, matrix: Tensor) -> None:
+        """Coordinate descent: give each column in turn its best codes, with all others fixed."""
+        for start in range(0, len(matrix), _SPAN):
+            span = slice(start, start + _SPAN)
+            pull = matrix[span] / matrix.diagonal()[span, None]
+            pull[:, span].fill_diagonal_(0)
+            near, recent = pull[:, span].clone(), self.errors[span]
+            pull[:, span] = 0
+            wanted = torch.addmm(self.aim[span], pull, self.errors)
+            for i in range(len(near)):
+                recent[i] = self._round(start + i, wanted[i].addmv_(recent.T, near[i]))

@@ -1,0 +1,89 @@
+"""A layer's input statistics, damped, ordered and factored for GPTQ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import solve_triangular
+
+DAMPING = 0.002
+"""The share of the mean diagonal that is added to every input."""
+SAMPLING = 0.25
+"""Times inputs / tokens, the share of its own diagonal that is added to each input."""
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """XᵀX of a layer's inputs X [tokens, in]. An error ``e`` in a row of weights costs e H eᵀ.
+
+    Attributes:
+        matrix: [in, in], damped, and divided by ``unit`` so that its mean diagonal is about 1.
+        order: int64 [in], the columns in the order in which they are rounded.
+        root: upper triangular [in, in], with ``root @ root.T == matrix[order][:, order]``.
+    """
+
+    matrix: Tensor
+    order: Tensor
+    root: Tensor
+    unit: float
+
+    @classmethod
+    def factor(cls, product: Tensor, tokens: int, damping: float = DAMPING) -> Hessian:
+        """From a finite XᵀX, which may be singular or zero.
+
+        Correlations seen in few tokens are mostly chance, so the fewer there are for each
+        input, the closer the result is to plain rounding. A dead input is simply rounded.
+        """
+        unit = float(product.diagonal().double().mean()) or 1.0
+        doubt = SAMPLING * len(product) / tokens
+        while True:
+            matrix = product / unit
+            matrix.diagonal().mul_(1 + doubt).add_(damping)
+            try:
+                last_first = _pivot_order(matrix)
+                lower = torch.linalg.cholesky(matrix[last_first[:, None], last_first])
+            except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+                if damping > len(product):  # diagonally dominant by now, unless it is not finite
+                    raise
+                damping *= 10
+            else:
+                return cls(matrix, last_first.flip(0), lower.flip(0, 1), unit)
+
+    def costs(self) -> Tensor:
+        """[in]: the cost of each column's squared error, once later columns make up for it."""
+        return self.root.diagonal().square()[self.order.argsort()]
+
+    def regress(self, halves: Tensor) -> Tensor:
+        """The change of weights [out, in] that best adds E [tokens, out] to the layer's outputs.
+
+        ``halves`` is EᵀX [2, out, in] for two halves of the tokens. Their difference is all
+        noise, so each direction is shrunk by the share of it that is noise (James-Stein).
+        Without that, every layer would fit the accidents of the data, and add them to the stream.
+        """
+        whitened = solve_triangular(self.root, (halves[..., self.order] / self.unit).mT, upper=True)
+        total, noise = whitened[0] + whitened[1], whitened[0] - whitened[1]
+        trust = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
+        change = solve_triangular(self.root.T, total * trust[:, None], upper=False)
+        return change[self.order.argsort()].T
+
+
+def _pivot_order(matrix: Tensor) -> Tensor:
+    """The columns from the last to be rounded to the first.
+
+    This is activation order, made exact: a column's cost is the part of its input that the
+    columns after it cannot stand in for, and the cheapest go last, where nothing repairs them.
+    """
+    remaining = torch.arange(len(matrix), device=matrix.device)
+    step = max(32, len(matrix) // 16)
+    chosen = []
+    while len(remaining):
+        ranked = matrix.diagonal().argsort(stable=True)
+        cheap, rest = ranked[:step], ranked[step:]
+        lower = torch.linalg.cholesky(matrix[cheap[:, None], cheap])
+        explained = solve_triangular(lower, matrix[cheap[:, None], rest], upper=False)
+        matrix = matrix[rest[:, None], rest].addmm_(explained.T, explained, alpha=-1)
+        chosen.append(remaining[cheap])
+        remaining = remaining[rest]
+    return torch.cat(chosen)
