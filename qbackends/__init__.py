@@ -37,19 +37,27 @@ __all__ = [
     "WeightError",
     "apply",
     "hookimpl",
+    "load",
     "report",
+    "save",
 ]
 
 _LAZY = {
     "LayerSpec": "interface",
     "Linear": "nn.linear",
+    "QuantConfig": "integrations.transformers",  # not in __all__: it needs transformers
     "QuantLinear": "interface",
     "QuantWeight": "weight",
     "apply": "patching",
+    "load": "checkpoints.loading",
     "report": "reporting",
+    "save": "checkpoints.saving",
 }
 
 if TYPE_CHECKING:
+    from .checkpoints.loading import load
+    from .checkpoints.saving import save
+    from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear
     from .nn.linear import Linear
     from .patching import apply

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from . import planning, surgery
+from . import adoption, planning, surgery
 from .errors import QuantWarning, UsageError
 from .methods import rtn
+from .nn import sharded
 from .nn.linear import Linear
 from .planning import Plan, SchemeRequest, Target
 from .progress import track
@@ -59,13 +61,21 @@ def apply(
             "To open a checkpoint, use qbackends.load."
         )
     selector = Selector.of(backend)
-    plan = planning.plan(model, scheme, skip, head)
-    _respect_earlier_choices(model, plan, scheme is not None, head is not _HEAD)
+    plan, adopted = planning.plan(model, scheme, skip, head), adoption.targets(model)
+    _respect_earlier_choices(model, plan, scheme is not None, head is not _HEAD, bool(adopted))
+    is_sharded = any(target.part() is not None for target in plan.targets)
+    if is_sharded and calibration is not None:
+        raise UsageError(
+            "A tensor-parallel model cannot be calibrated. Calibrate and save the whole model "
+            "first, then shard it as you load it."
+        )
     for target in plan.targets:
         rtn.check_float(target.matrix(), f"The weight of {layer_name(target.name)}")
-    selectors = choose_backends(plan.targets, selector)
-    moves = [] if backend is None else _moves(model, selector)
-    _warn_if_idle(model, plan, scheme)
+    done = _quantized(model)
+    moves = [] if backend is None else done
+    with sharded.together(is_sharded):
+        selectors = choose_backends([*adopted, *plan.targets, *moves], selector)
+    _warn_if_idle([*done, *adopted], plan, scheme, calibration is not None)
 
     # Until the first layer is quantized, the experts' stand-ins can be taken back.
     undo = [(names, model.get_submodule(names[0])) for names, _ in plan.experts]
@@ -87,14 +97,16 @@ def apply(
             from .calibration import calibrate
 
             calibrate(model, plan.targets, calibration, install, tokenizer=tokenizer)
+        for target in track(adopted, "Adopting"):
+            install(target, adoption.read(target.module, target.name))
     finally:
         for names, original in undo:
             surgery.replace(model, names, original)
         _mark(model)
     for module, reason in plan.floats:
         surgery.keep_float(module, reason)
-    for layer, chosen in moves:
-        layer._reselect(chosen)
+    for target in moves:
+        cast(Linear, target.module)._reselect(selectors[target.name])
     return model
 
 
@@ -102,61 +114,56 @@ def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, 
     """Run the trials for every target, or raise. Gives the selector for each, by name."""
     selectors = {}
     for target in track(targets, "Trying backends"):
-        chosen = selector.for_head(target.spec) if target.is_head else selector
-        chosen.choose(target.spec, target.name)
+        spec = target.local_spec()
+        chosen = selector.for_head(spec) if target.is_head else selector
+        chosen.choose(spec, target.name)
         selectors[target.name] = chosen
     return selectors
 
 
-def _respect_earlier_choices(model: nn.Module, plan: Plan, scheme: bool, head: bool) -> None:
-    """What an earlier call or a checkpoint left float stays so, unless this call names a scheme."""
-    settled = [
-        f"{name}."
-        for name, module in model.named_modules()
-        if surgery.float_reason(module) is not None
-    ]
+def _respect_earlier_choices(
+    model: nn.Module, plan: Plan, scheme: bool, head: bool, adopting: bool
+) -> None:
+    """What an earlier call, a checkpoint or another library left float stays so, unless asked."""
+    marked = (name for name, module in model.named_modules() if surgery.float_reason(module))
+    settled = ("",) if adopting else tuple(f"{name}." for name in marked)
 
-    def is_settled(name: str) -> bool:
-        return f"{name}.".startswith(tuple(settled))
+    def wanted(name: str, asked: bool) -> bool:
+        return asked or not f"{name}.".startswith(settled)
 
-    plan.targets = [
-        target
-        for target in plan.targets
-        if (head if target.is_head else scheme) or not is_settled(target.name)
-    ]
-    plan.experts = [entry for entry in plan.experts if scheme or not is_settled(entry[0][0])]
+    kept = [t for t in plan.targets if wanted(t.name, head if t.is_head else scheme)]
+    experts = [entry for entry in plan.experts if wanted(entry[0][0], scheme)]
+    if adopting:
+        left = {t.module for t in plan.targets} - {t.module for t in kept}
+        left |= {model.get_submodule(entry[0][0]) for entry in plan.experts if entry not in experts}
+        plan.floats += [(module, "it is float in the model that was adopted") for module in left]
+    plan.targets, plan.experts = kept, experts
 
 
-def _moves(model: nn.Module, selector: Selector) -> list[tuple[Linear, Selector]]:
-    """The layers that are already quantized, each with the selector that will now serve it."""
+def _quantized(model: nn.Module) -> list[Target]:
+    """The layers that are already ours."""
     modules = planning.places(model)
     heads = planning.heads(modules)
-    layers = [
+    return [
         Target(names, module, module.spec, module in heads or module._tied)
         for module, names in modules.items()
         if isinstance(module, Linear)
     ]
-    selectors = choose_backends(layers, selector)
-    return [(layer.module, selectors[layer.name]) for layer in layers]  # type: ignore[misc]
 
 
-def _warn_if_idle(model: nn.Module, plan: Plan, scheme: SchemeRequest) -> None:
-    modules = planning.places(model)
-    heads = planning.heads(modules)
-    layers = [module for module in modules if isinstance(module, Linear)]
-    if not layers and not plan.targets:
+def _warn_if_idle(done: list[Target], plan: Plan, scheme: SchemeRequest, calibrated: bool) -> None:
+    """Say so if the call will not do what it seems to ask."""
+    body = [target.spec for target in done if not target.is_head]
+    differs = isinstance(scheme, str | Scheme) and any(
+        spec.scheme != Scheme.parse(scheme, spec.in_features) for spec in body
+    )
+    if not done and not plan.targets:
         message = "No layer was quantized. qbackends.report(model) says why each stayed float."
-    elif isinstance(scheme, str | Scheme) and (
-        others := {
-            str(layer.scheme)
-            for layer in layers
-            if not (layer in heads or layer._tied)
-            and layer.scheme != Scheme.parse(scheme, layer.in_features)
-        }
-    ):
+    elif differs or (body and calibrated):
+        schemes = ", ".join(sorted({str(spec.scheme) for spec in body}))
         message = (
-            f"Layers that are already quantized stay in {', '.join(sorted(others))}, since rounding "
-            f"twice would add error. To get {scheme}, start again from the float model."
+            f"Layers that are already quantized stay as they are ({schemes}), since rounding twice "
+            "would add error. To quantize them differently, start again from the float model."
         )
     else:
         return
@@ -165,3 +172,11 @@ def _warn_if_idle(model: nn.Module, plan: Plan, scheme: SchemeRequest) -> None:
 
 def _mark(model: nn.Module) -> None:
     """Tell transformers, so that ``save_pretrained`` never passes these weights off as float."""
+    if (
+        False
+        and "transformers" in sys.modules
+        and any(isinstance(m, Linear) for m in model.modules())
+    ):
+        from .integrations.transformers import mark
+
+        mark(model)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
 from .errors import QuantWarning, UsageError
 from .interface import LayerSpec
-from .nn import floats
+from .nn import floats, sharded
 from .nn.experts import Experts, is_experts
 from .nn.linear import Linear
+from .nn.offload import offloading_hook
 from .scheme import Scheme
 
 SchemeRequest = Scheme | str | Callable[[str, nn.Module], Scheme | str | None] | None
@@ -48,6 +49,19 @@ class Target:
     def matrix(self) -> Tensor:
         """The float weight as [out, in]."""
         return floats.matrix(self.module)
+
+    def part(self) -> tuple[Tensor, Tensor] | None:
+        """Under tensor parallelism, the rows and columns that this rank holds."""
+        weight = self.module._parameters.get("weight")
+        return sharded.local_indices(weight) if sharded.is_distributed(weight) else None
+
+    def local_spec(self) -> LayerSpec:
+        """The spec of what this process will run: the layer's, or that of its shard."""
+        if (part := self.part()) is None:
+            return self.spec
+        rows, columns = part
+        scheme = sharded.local_scheme(self.spec.scheme, self.spec.in_features, columns, self.name)
+        return replace(self.spec, scheme=scheme, in_features=len(columns), out_features=len(rows))
 
 
 @dataclass
@@ -109,7 +123,10 @@ def plan(
 
     result, output_layers, tables = Plan(), heads(modules), _embeddings(modules)
     for module, names in modules.items():
-        if not floats.is_linear(module) or isinstance(module, Linear):
+        if is_experts(module) and _is_spread(module):
+            reason = "its experts are offloaded or sharded; quantize the model before placing it"
+            result.floats.append((module, reason))
+        if not floats.is_linear(module) or isinstance(module, Linear | sharded.Sharded):
             continue
         if reason := skipped(module) or floats.obstacle(module):
             result.floats.append((module, reason))
@@ -121,11 +138,7 @@ def plan(
             reason = "head=None" if is_head else "the scheme function gave None"
             result.floats.append((module, reason))
             continue
-        matrix = floats.matrix(module)
-        outputs, inputs = matrix.shape
-        parsed = _parse(wanted, inputs, names[0])
-        spec = LayerSpec(parsed, inputs, outputs, matrix.device, matrix.dtype)
-        target = Target(names, module, spec, is_head)
+        target = Target(names, module, _spec(module, wanted, names[0]), is_head)
         for embedding in sharers:
             if reason := skipped(embedding) or (embedding.max_norm and "it has a max_norm"):
                 result.floats.append((embedding, reason))
@@ -153,9 +166,9 @@ def _chooser(scheme: SchemeRequest) -> Callable[[str, nn.Module], Scheme | str |
     return lambda name, module: fixed
 
 
-def _parse(scheme: Scheme | str, in_features: int, name: str) -> Scheme:
+def _spec(module: nn.Module, scheme: Scheme | str, name: str) -> LayerSpec:
     try:
-        return Scheme.parse(scheme, in_features)
+        return floats.spec(module, scheme)
     except UsageError as error:
         raise UsageError(f"For layer {name!r}: {error}") from None
 
@@ -177,12 +190,16 @@ def _with_experts_split(
     stand_ins: dict[nn.Module, Experts] = {}
     for module, names in places(model).items():
         modules.setdefault(module, names)
-        if is_experts(module):
+        if is_experts(module) and not _is_spread(module):
             stand_ins[module] = Experts.split(module)
             for child, inner in places(stand_ins[module]).items():
                 if isinstance(child, nn.Linear):
                     modules[child] = [f"{outer}.{inner[0]}".lstrip(".") for outer in names]
     return modules, stand_ins
+
+
+def _is_spread(experts: nn.Module) -> bool:
+    return offloading_hook(experts) is not None or sharded.is_distributed(experts.down_proj)
 
 
 def _gates(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:

@@ -99,6 +99,11 @@ def find(backend: str | Backend) -> Backend:
         return _configured(found.backends[name], settings) if settings else found.backends[name]
 
 
+def is_installed(backend: Backend) -> bool:
+    """Whether ``find(label(backend))`` gives this class, in this process and in others."""
+    return "_label" in vars(backend) or discover().backends.get(backend.name) is backend
+
+
 def label(backend: Backend) -> str:
     """The text that ``find`` turns into this class: its name, with any settings."""
     return str(vars(backend).get("_label", backend.name))

@@ -15,6 +15,8 @@ from .errors import UsageError
 from .nn import floats
 from .nn.embedding import Embedding
 from .nn.linear import Linear
+from .nn.offload import Offloaded
+from .nn.sharded import Sharded, is_distributed
 
 
 @dataclass(frozen=True)
@@ -70,22 +72,29 @@ def report(model: nn.Module) -> Report:
             size, spec = sum(tensor.nbytes for tensor in module.buffers()), module.spec
             growth += spec.in_features * spec.out_features * spec.dtype.itemsize - size
             why = module._selector.explain(kernel.chosen_by)
+            why += "; offloaded" if isinstance(kernel, Offloaded) else ""
             rows.append(LayerReport(name, str(spec.scheme), module.backend, why, size))
         elif isinstance(module, Embedding):
             head = module.head
             why = f"shares the table of {modules.get(head, 'the head')}"
             rows.append(LayerReport(name, str(head.scheme), head.backend, why, 0))
-        elif module not in inside:
+        elif module not in inside and not isinstance(module, Sharded):
             own = list(module.parameters(recurse=False))
             if (
                 floats.is_linear(module)
                 or surgery.float_reason(module)
                 or any(map(_is_matrix, own))
             ):
-                size = sum(tensor.nbytes for tensor in own)
+                size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
-    total = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    total = sum(map(_held, chain(model.parameters(), model.buffers())))
     return Report(tuple(rows), total, total + growth)
+
+
+def _held(tensor: Any) -> int:
+    """The bytes that this process holds: none if it is offloaded, a part if it is sharded."""
+    local = tensor.to_local() if is_distributed(tensor) else tensor
+    return 0 if local.is_meta else int(local.nbytes)
 
 
 def _is_matrix(parameter: nn.Parameter) -> bool:

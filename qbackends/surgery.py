@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from .nn import floats
+from . import adoption
+from .nn import floats, sharded
 from .nn.embedding import Embedding
 from .nn.linear import Linear
 from .planning import Target
@@ -40,7 +42,10 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
     The hook tables themselves are shared, so that handles taken earlier still remove their hooks.
     """
     standard = vars(nn.Module())
-    for key, value in vars(old).items():
+    kept = vars(old)
+    if adoption.is_foreign(old):  # the rest is another library's state, and may hold its weight
+        kept = {key: kept[key] for key in standard if "forward" in key or "backward" in key}
+    for key, value in kept.items():
         if key not in _NOT_INHERITED and (
             key in standard or not (key in vars(new) or hasattr(type(new), key))
         ):
@@ -51,6 +56,8 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
 def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Selector) -> Linear:
     """Replace ``target`` with a layer that holds ``weight``, and let go of the float one."""
     spec, old = target.spec, target.module
+    if (part := target.part()) is not None:
+        return _install_shard(model, target, weight, part, selector)
     layer = Linear(
         weight.to(spec.device),
         floats.bias(old),
@@ -63,6 +70,28 @@ def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Sel
     for names in target.tied:
         tie(model, names, layer)
     return layer
+
+
+def _install_shard(
+    model: nn.Module,
+    target: Target,
+    weight: QuantWeight,
+    part: tuple[torch.Tensor, torch.Tensor],
+    selector: Selector,
+) -> Linear:
+    piece = sharded.cut(weight, *part, target.name).to(target.spec.device)
+    shard = Linear(piece, backend=selector, dtype=target.spec.dtype, name=target.name)
+    sharded.Sharded.convert(target.module, shard)
+    # transformers looks a sharded embedding up itself. It gets the values of the quantized table,
+    # so that the model is the same one as in a single process.
+    for names in target.tied:
+        embedding: Any = model.get_submodule(names[0])
+        rows, columns = sharded.local_indices(embedding.weight)
+        local = embedding.weight.detach().to_local()
+        for block, values in weight.select(rows).blocks():
+            local[block] = values.dequantize()[:, columns]
+        keep_float(embedding, "tensor parallelism needs its shard in float")
+    return shard
 
 
 def tie(model: nn.Module, names: list[str], head: Linear) -> None:

@@ -27,6 +27,11 @@ class Derived(nn.Module):
             vars(twin).pop(wrapper, None)
         return twin
 
+    @classmethod
+    def combined_with(cls, original: type[nn.Module]) -> Any:
+        """The class that derives from both this one and ``original``."""
+        return _combined(cls, original)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, self._origin, self.__getstate__()
 

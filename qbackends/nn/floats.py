@@ -7,6 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..interface import LayerSpec
+from ..scheme import Scheme
+from .offload import execution_device, offloading_hook
+
 _PLAIN_OPERATIONS = {"linear", "matmul", "__matmul__", "add", "__add__", "t", "__get__"}
 
 
@@ -20,9 +24,21 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def matrix(module: Any) -> Tensor:
-    """The weight as [out, in], without a copy."""
+    """The weight as [out, in]: no copy, unless it is offloaded or spread over ranks."""
     weight: Tensor = module.weight.detach()
+    if weight.is_meta and (hook := offloading_hook(module)) is not None:
+        weight = hook.weights_map["weight"].to(execution_device(hook), weight.dtype)
+    elif type(weight).__name__ == "DTensor":
+        weight = weight.full_tensor()  # type: ignore[attr-defined]
     return weight.T if is_conv1d(module) else weight
+
+
+def spec(module: Any, scheme: Scheme | str) -> LayerSpec:
+    """The spec that ``module`` would have in ``scheme``. It reads no values."""
+    weight = module.weight
+    outputs, inputs = reversed(weight.shape) if is_conv1d(module) else weight.shape
+    device = execution_device(offloading_hook(module)) or weight.device
+    return LayerSpec(Scheme.parse(scheme, inputs), inputs, outputs, device, weight.dtype)
 
 
 def bias(module: nn.Module) -> Tensor | None:
@@ -34,18 +50,20 @@ def obstacle(module: nn.Module) -> str | None:
     if not is_linear(module):
         return "it is not an nn.Linear or a Conv1D"
     weight = module._parameters.get("weight")
-    if hasattr(module, "kernel") and weight is None:
+    if {"kernel", "shard"} & module._modules.keys() and weight is None:
         return "it is already quantized"
     if weight is None:
         return "its weight is computed, as by a parametrization or pruning; remove that first"
-    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.itemsize < 2:
+    split = type(weight).__name__ == "DTensor" and "forward" in vars(module)
+    plain = type(weight) is nn.Parameter or (split and isinstance(module, nn.Linear))
+    if not plain or not weight.is_floating_point() or weight.itemsize < 2:
         return f"its weight is a {type(weight).__name__} of {weight.dtype}, not plain floats"
     if weight.ndim != 2 or weight.numel() == 0:
         return f"its weight has shape {list(weight.shape)}"
     extras = {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}
     if extras:
         return f"it holds more than a weight and a bias ({', '.join(sorted(extras))})"
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+    if "forward" in vars(module) and not (split or hasattr(module, "_hf_hook")):
         return "its forward has been replaced"
     author = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     if author is not nn.Linear and author.__name__ != "Conv1D" and not _acts_plain(module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from ..interface import LayerSpec, QuantLinear
 from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
 from ..weight import QuantWeight
-from . import ops, rewrite, state
+from . import layouts, offload, rewrite, state
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 H = TypeVar("H", bound="Holder")
@@ -83,6 +83,52 @@ class Holder(nn.Linear):
             values[rows] = block.dequantize()
         return values
 
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """Without the kernel: tools that split or wrap a model must see this layer as a leaf."""
+        return ((name, child) for name, child in super().named_children() if name != "kernel")
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """accelerate offloads only a module with a parameter of its own, so show it an empty one.
+
+        A model's own ``parameters()`` never lists it, and it is gone before the hook moves any.
+        """
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        if not (recurse or self._tied or self.bias is not None or "_old_forward" in vars(self)):
+            empty = torch.empty(0, dtype=self.spec.dtype, device=self.spec.device)
+            yield f"{prefix}.anchor".lstrip("."), nn.Parameter(empty, requires_grad=False)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in super().named_parameters(recurse=recurse))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            self._follow_hook()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "_hf_hook" and isinstance(self.kernel, offload.Offloaded):
+            self._place(self.unpack(), self.spec.dtype)
+
+    def _follow_hook(self) -> None:
+        """Go where the hook that accelerate has just attached runs this layer, or offload."""
+        offloading = offload.offloading_hook(self)
+        device = offload.execution_device(offloading or self._hf_hook) or self.spec.device
+        if offloading is not None and not self._tied:
+            spec = replace(self.spec, device=device)
+            choice = self._selector.choose(spec, self._name)
+            weight = offload.park(self.unpack(), offloading)
+            kernel = offload.Offloaded(weight, spec, self._build, choice.backend.name)
+            self._modules["kernel"] = _enrolled(kernel, choice)
+            self._buffers["perm"] = None if weight.perm is None else weight.perm.to(device)
+        elif device != self.spec.device:
+            self._place(self.unpack().to(device), self.spec.dtype)
+
+    def __repr__(self) -> str:
+        return f"qbackends.Linear({self.extra_repr()})"
+
     def extra_repr(self) -> str:
         order = "" if self.perm is None else ", act_order=True"
         return f"{super().extra_repr()}, scheme={self.scheme}, backend={self.backend}{order}"
@@ -108,6 +154,8 @@ class Holder(nn.Linear):
         """Serve the same weight from other backends."""
         self._selector = selector
         self._place(self.unpack(), self.spec.dtype)
+        if "_hf_hook" in vars(self):
+            self._follow_hook()
 
     def _requantize(self, values: Tensor) -> None:
         spec, old = self.spec, self.unpack()
@@ -158,7 +206,7 @@ class Holder(nn.Linear):
         saved, shared = fields.pop("_saved", None), fields.pop("_shared", None)
         super().__setstate__(fields)
         if shared is not None:
-            kernel = ops.restore(*shared)
+            kernel = layouts.restore(*shared)
             self._modules["kernel"] = _enrolled(kernel, Choice(type(kernel), {}))
             return
         entries, dtype = saved
@@ -174,9 +222,12 @@ class Holder(nn.Linear):
 
     def _reduce_for_worker(self) -> tuple[Any, ...]:
         """Give another process the packed tensors themselves, so that both share one copy."""
+        kernel: Any = self.kernel
+        if not layouts.is_portable(kernel.layout_for_ops):
+            return object.__new__, (type(self),), self.__getstate__()
         fields = nn.Module.__getstate__(self)
         fields["_modules"] = {k: v for k, v in self._modules.items() if k != "kernel"}
-        fields["_shared"] = (self.kernel.layout_for_ops, ops.tensors_of(self.kernel))
+        fields["_shared"] = (kernel.layout_for_ops, layouts.tensors_of(kernel))
         return object.__new__, (type(self),), fields
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -237,5 +288,5 @@ def _enrolled(kernel: QuantLinear, choice: Choice) -> QuantLinear:
             if isinstance(value, Tensor):
                 module._buffers[name] = vars(module).pop(name)
         module._non_persistent_buffers_set = set(module._buffers)
-    vars(kernel).update(layout_for_ops=ops.layout_of(kernel), chosen_by=choice)
+    vars(kernel).update(layout_for_ops=layouts.layout_of(kernel), chosen_by=choice)
     return kernel

@@ -17,7 +17,7 @@ from ..interface import QuantLinear
 from ..methods import rtn
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
-from . import floats, lazy, ops
+from . import floats, layouts, lazy, ops
 from .holder import FLOATS, Holder
 
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -87,7 +87,7 @@ class Linear(Holder):
         perm = self._buffers["perm"]
         x = x.contiguous() if perm is None else x.index_select(1, perm)
         if is_compiling() or type(x) is not Tensor or _is_tracing():
-            y = torch.ops.qbackends.matmul(x, ops.tensors_of(kernel), kernel.layout_for_ops)
+            y = torch.ops.qbackends.matmul(x, layouts.tensors_of(kernel), kernel.layout_for_ops)
         elif _in_transform():
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
@@ -102,6 +102,8 @@ class Linear(Holder):
         """The weight's rows at ``ids``, as ``nn.Embedding`` would give them."""
         kernel: Any = self._modules["kernel"]
         spec = kernel.spec
+        if ids.device != spec.device and "_hf_hook" in self.__dict__:  # a device map parted them
+            return self._embed(ids.to(spec.device)).to(ids.device)
         if ids.dtype not in (torch.int64, torch.int32) or ids.device != spec.device:
             raise InputError(
                 f"The embedding tied to {layer_name(self._name)} takes integer ids on "
@@ -109,7 +111,9 @@ class Linear(Holder):
             )
         index = ids.reshape(-1)
         if is_compiling() or type(index) is not Tensor or _is_tracing():
-            rows = torch.ops.qbackends.rows(index, ops.tensors_of(kernel), kernel.layout_for_ops)
+            rows = torch.ops.qbackends.rows(
+                index, layouts.tensors_of(kernel), kernel.layout_for_ops
+            )
         else:
             try:
                 rows = ops.lookup(kernel, index)
@@ -118,7 +122,7 @@ class Linear(Holder):
                 return self._embed(ids)
         if (perm := self._buffers["perm"]) is not None:
             rows = rows.index_select(1, perm.argsort())
-        return rows.to(spec.dtype).reshape(*ids.shape, spec.in_features)  # type: ignore[no-any-return]
+        return rows.to(spec.dtype).reshape(*ids.shape, spec.in_features)
 
     def _product(self, kernel: QuantLinear, x: Tensor) -> Tensor:
         try:

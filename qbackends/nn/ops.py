@@ -1,30 +1,21 @@
 """A kernel's products as ``torch.library`` operators, so that no plugin need be traceable.
 
-An operator takes a kernel as its tensors and a *layout*, a string that says the rest. Nothing in
-it points at a live object, so an exported program runs in any process that has the plugin.
+An operator takes a kernel apart, as ``layouts`` describes.
 """
 
 from __future__ import annotations
 
-import ast
 import warnings
-from collections.abc import Sequence
-from dataclasses import astuple
-from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from .. import registry, trial
-from ..errors import BackendError, InputError, QuantWarning, describe
-from ..interface import LayerSpec, QuantLinear
-from ..scheme import Scheme
+from .. import trial
+from ..errors import InputError, QuantWarning, describe
+from ..interface import QuantLinear
 from ..weight import QuantWeight
-
-_MODULE_ATTRIBUTES = {*vars(torch.nn.Module()), "spec"}
-_uninstalled: WeakValueDictionary[int, type[QuantLinear]] = WeakValueDictionary()
+from .layouts import restore, spec_of
 
 
 def dense_matmul(x: Tensor, weight: QuantWeight) -> Tensor:
@@ -80,57 +71,6 @@ class IdError(InputError, IndexError):
     """An id lies outside an embedding."""
 
 
-def layout_of(kernel: QuantLinear) -> str:
-    """All of ``kernel`` but its buffers, and but any attribute that is not a Python literal."""
-    spec, backend = kernel.spec, type(kernel)
-    label: str | int = registry.label(backend)
-    installed = registry.discover().backends.get(backend.name)
-    if installed is not backend and "_label" not in vars(backend):
-        label = id(backend)
-        _uninstalled[label] = backend
-    layer = (spec.in_features, spec.out_features, str(spec.device), str(spec.dtype)[6:])
-    buffers = {name: tensor is not None for name, tensor in kernel._buffers.items()}
-    plain = {
-        name: value
-        for name, value in vars(kernel).items()
-        if name not in _MODULE_ATTRIBUTES and _is_literal(value)
-    }
-    return repr((label, astuple(spec.scheme), layer, buffers, plain))
-
-
-def tensors_of(kernel: QuantLinear) -> list[Tensor]:
-    """The tensors that go with ``layout_of(kernel)``."""
-    return [tensor for tensor in kernel._buffers.values() if tensor is not None]
-
-
-def restore(layout: str, tensors: Sequence[Tensor]) -> QuantLinear:
-    """A kernel round the given tensors, without packing or copying them."""
-    backend, attributes, buffers = _parse(layout)
-    kernel = object.__new__(backend)
-    supply = iter(tensors)
-    found = {name: next(supply) if present else None for name, present in buffers.items()}
-    vars(kernel).update(attributes, _buffers=found)
-    return kernel
-
-
-def _is_literal(value: object) -> bool:
-    if type(value) in (tuple, list):
-        return all(_is_literal(item) for item in value)  # type: ignore[attr-defined]
-    return value is None or (type(value) in (bool, int, float, str) and repr(value) != "inf")
-
-
-@cache
-def _parse(layout: str) -> tuple[type[QuantLinear], dict[str, Any], dict[str, bool]]:
-    label, scheme, (inputs, outputs, device, dtype), buffers, plain = ast.literal_eval(layout)
-    backend = registry.find(label) if isinstance(label, str) else _uninstalled.get(label)
-    if backend is None:
-        raise BackendError("This program was traced with a backend that is not installed.")
-    spec = LayerSpec(Scheme(*scheme), inputs, outputs, torch.device(device), getattr(torch, dtype))
-    attributes = {**vars(torch.nn.Module()), **plain, "spec": spec}
-    attributes["_non_persistent_buffers_set"] = set(buffers)
-    return backend, attributes, buffers
-
-
 def _matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
     kernel = restore(layout, tensors)
     try:
@@ -151,11 +91,6 @@ def _matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
         return y
 
 
-def _spec(layout: str) -> LayerSpec:
-    spec: LayerSpec = _parse(layout)[1]["spec"]
-    return spec
-
-
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, tensors, ctx.layout = inputs
     ctx.save_for_backward(*tensors)
@@ -169,16 +104,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 _library = torch.library.Library("qbackends", "DEF")
 for _name, _real, _fake in (
-    ("matmul", _matmul, lambda x, _, layout: x.new_empty(x.shape[0], _spec(layout).out_features)),
+    ("matmul", _matmul, lambda x, _, layout: x.new_empty(x.shape[0], spec_of(layout).out_features)),
     (
         "input_gradient",
         lambda x, tensors, layout: input_gradient(x, restore(layout, tensors).unpack()),
-        lambda x, _, layout: x.new_empty(x.shape[0], _spec(layout).in_features),
+        lambda x, _, layout: x.new_empty(x.shape[0], spec_of(layout).in_features),
     ),
     (
         "rows",
         lambda x, tensors, layout: lookup(restore(layout, tensors), x).contiguous(),
-        lambda x, _, layout: x.new_empty(x.shape[0], _spec(layout).in_features, dtype=torch.float),
+        lambda x, _, layout: x.new_empty(
+            x.shape[0], spec_of(layout).in_features, dtype=torch.float
+        ),
     ),
 ):
     _library.define(f"{_name}(Tensor x, Tensor[] tensors, str layout) -> Tensor")

@@ -1,7 +1,7 @@
 """A quantized weight as ``state_dict`` entries. These keys are a released format.
 
 ``weight`` is a 1-D int32 header: version, inputs, bits, group size (0 for a row), symmetric,
-code book. It stands where a float model expects a matrix, so that loading these entries into an
+code book, act-order. It stands where a float model expects a matrix, so that loading these entries into an
 unquantized model raises. ``packed``, ``scales``, ``zeros`` and ``perm`` are QuantWeight's.
 """
 
@@ -21,10 +21,10 @@ KEYS = ("weight", *TENSORS)
 _CODEBOOKS = (None, "nf4", "fp4")
 
 
-def header(scheme: Scheme, in_features: int) -> Tensor:
+def header(scheme: Scheme, in_features: int, act_order: bool) -> Tensor:
     """The ``weight`` entry."""
     grid = (scheme.bits, scheme.group_size or 0, int(scheme.symmetric))
-    fields = (VERSION, in_features, *grid, _CODEBOOKS.index(scheme.codebook))
+    fields = (VERSION, in_features, *grid, _CODEBOOKS.index(scheme.codebook), int(act_order))
     return torch.tensor(fields, dtype=torch.int32, device="cpu")
 
 
@@ -38,16 +38,16 @@ def read_header(fields: Tensor) -> tuple[Scheme, int]:
             f"'weight' has format version {version}, and this qbackends reads version {VERSION}. "
             "Upgrade qbackends."
         )
-    if len(rest) != 5 or not 0 <= rest[4] < len(_CODEBOOKS):
+    if len(rest) != 6 or not 0 <= rest[4] < len(_CODEBOOKS):
         raise WeightError(f"'weight' is a damaged header: {fields[:8].tolist()}.")
-    in_features, bits, size, symmetric, codebook = rest
+    in_features, bits, size, symmetric, codebook, _ = rest
     return Scheme(bits, size or None, bool(symmetric), _CODEBOOKS[codebook]), in_features
 
 
 def entries(weight: QuantWeight) -> dict[str, Tensor]:
     """The entries that hold ``weight``, without a prefix."""
     tensors = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
-    return {"weight": header(weight.scheme, weight.in_features), **tensors}
+    return {"weight": header(weight.scheme, weight.in_features, weight.perm is not None), **tensors}
 
 
 def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
@@ -58,6 +58,8 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
                 raise WeightError(f"'{name}' is missing.")
         tensors = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
         weight = QuantWeight(*read_header(state[prefix + "weight"]), **tensors)
+        if bool(state[prefix + "weight"][-1]) != (weight.perm is not None):
+            raise WeightError(f"'perm' is {'missing' if weight.perm is None else 'surplus'}.")
         weight.check_values()
     except Error as error:
         raise WeightError(f"Cannot load the quantized weight '{prefix}weight': {error}") from None
@@ -73,7 +75,7 @@ def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     """
     notes = getattr(destination, "_metadata", {}) if layer._tied else {}
     earlier = next((key for key, note in notes.items() if note.get("table") == id(layer)), None)
-    destination[prefix + "weight"] = header(layer.scheme, layer.in_features)
+    destination[prefix + "weight"] = header(layer.scheme, layer.in_features, layer.perm is not None)
     if earlier is None or (is_head and notes[earlier]["is_head"]):
         destination.update({prefix + k: v for k, v in entries(layer.unpack()).items()})
     elif is_head:

@@ -1,0 +1,55 @@
+"""The ``qbackends`` command. Each command imports torch only when it runs, so help is instant."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..errors import Error, QuantWarning
+from .conformance import conformance
+from .doctor import doctor
+from .generate import generate
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(doctor)
+app.command()(conformance)
+
+_EXTRAS = {"transformers": "transformers", "pytest": "conformance", "hypothesis": "conformance"}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantize transformers models, and run them on pluggable backends."""
+
+
+def main() -> None:
+    """Run the command line, showing our own errors and warnings without a traceback."""
+    standard = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *rest: Any, **more: Any) -> str:
+        ours = issubclass(category, QuantWarning)
+        return f"Warning: {message}\n" if ours else standard(message, category, *rest, **more)
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    try:
+        app(prog_name="qbackends")
+    except Error as error:
+        sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        extra = _EXTRAS[error.name]
+        sys.exit(f'Error: this needs {error.name}. In the clone, run: pip install ".[{extra}]"')

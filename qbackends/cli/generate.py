@@ -1,0 +1,138 @@
+"""``qbackends generate``."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+
+Option = typer.Option
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder, float or quantized.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    scheme: Annotated[
+        str | None, Option(help="int8 (the default for a float model), int4, int4-g64, nf4...")
+    ] = None,
+    head: Annotated[str | None, Option(help="The output layer's scheme, or 'float'.")] = None,
+    backend: Annotated[
+        list[str] | None, Option(help="Use only this one. Repeat it for an order of preference.")
+    ] = None,
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1...")] = "cpu",
+    dtype: Annotated[str | None, Option(help="Of the activations. float32 on a CPU.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 128,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0,
+    chat: Annotated[bool, Option(help="Use the chat template, where there is one.")] = True,
+    show_report: Annotated[bool, Option("--report", help="List every layer.")] = False,
+) -> None:
+    """Quantize a model and stream its answer. The answer goes to stdout, the rest to stderr."""
+    from rich.console import Console
+
+    from ..scheme import Scheme
+
+    for wanted in (scheme, head):
+        if wanted not in (None, "float"):
+            Scheme.parse(str(wanted))
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    with console.status("Starting torch"):
+        import qbackends
+
+        from ..checkpoints.stored import Checkpoint
+        from ..selection import Selector
+
+    selector = Selector(backend or None)
+    console.print(f"Loading {model}", style="dim")
+    if scheme is None and Checkpoint(model).format is None:
+        scheme = "int8"
+    inputs, tokenizer = _encode(model, prompt, chat)
+    options: dict[str, Any] = {} if head is None else {"head": None if head == "float" else head}
+    loaded = qbackends.load(
+        model,
+        scheme=None if scheme == "float" else scheme,
+        backend=selector,
+        dtype=dtype,
+        device=device,
+        **options,
+    )
+    report = qbackends.report(loaded)
+    console.print(str(report) if show_report else report.summary(), style="dim")
+    times = _stream(loaded, tokenizer, inputs, max_new_tokens, temperature)
+    console.print(_speed(inputs["input_ids"].shape[1], times), style="dim")
+
+
+def _encode(model: str, prompt: str, chat: bool) -> tuple[Any, Any]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(
+            f"Cannot load the tokenizer of {model} ({cause}). Put its tokenizer files beside it."
+        ) from error
+    if chat and tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    if not prompt.strip():
+        raise UsageError("The prompt is empty. Give some text to answer or to continue.")
+    # transformers makes up a tokenizer with no vocabulary for a folder that has no tokenizer files.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) or not inputs["input_ids"].numel():
+        raise UsageError(f"{model} has no tokenizer. Put its tokenizer files beside it.")
+    return inputs, tokenizer
+
+
+def _stream(model: Any, tokenizer: Any, inputs: Any, most: int, temperature: float) -> list[float]:
+    """Print the answer as it comes. Gives the time of the start, and of each token."""
+    import torch
+    from transformers import TextStreamer
+
+    if not model.can_generate():
+        raise UsageError(f"A {type(model).__name__} does not generate text. Use a language model.")
+    length = inputs["input_ids"].shape[1]
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit and not model.config.is_encoder_decoder:
+        if length >= limit:
+            raise UsageError(
+                f"The prompt has {length} tokens; this model holds {limit}. Shorten it."
+            )
+        most = min(most, limit - length)
+    times: list[float] = []
+
+    class Timed(TextStreamer):
+        def put(self, value: Any) -> None:
+            times.append(time.perf_counter())  # the first call brings the prompt
+            super().put(value)
+
+    sampling = {"temperature": temperature} if temperature else {}
+    pad = model.generation_config.pad_token_id
+    with torch.inference_mode():
+        model.generate(
+            **inputs.to(model.device),
+            streamer=Timed(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            max_new_tokens=most,
+            do_sample=temperature > 0,
+            num_beams=1,
+            pad_token_id=tokenizer.eos_token_id if pad is None else pad,
+            **sampling,
+        )
+    sys.stdout.flush()
+    return times
+
+
+def _speed(prompt_tokens: int, times: list[float]) -> str:
+    start, first, last = times[0], times[1], times[-1]
+    text = f"Prompt: {prompt_tokens} tokens; first token after {first - start:.2f} s."
+    if len(times) > 2:
+        text += (
+            f" Answer: {len(times) - 1} tokens at {(len(times) - 2) / (last - first):.1f} tokens/s."
+        )
+    return text
