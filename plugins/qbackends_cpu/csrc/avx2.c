@@ -2,35 +2,21 @@
 #include "qb.h"
 
 #ifdef __x86_64__
-#define TARGET __attribute__((target("avx2,fma,f16c")))
-#ifndef TILE
+#define TARGET X86_TARGET("avx2,fma,f16c")
 #define TILE 4
-#endif
 #include "x86_256.h"
 
-/* Stops the compiler from regrouping a chain of integer additions, which spills registers. */
-INLINE words pinned(words value) {
-    __asm__("" : "+x"(value));
-    return value;
+/* Each half of a lane adds 16 products in int16: at most 16 * 15 * 127 = 30,480. */
+INLINE words narrow_add(words partial, words quad, words x) {
+    return (words)((shorts)partial + (shorts)_mm256_maddubs_epi16((__m256i)quad, (__m256i)x));
 }
 
-/* Narrow dots add up in int16 and may wrap on the way. Each half of a lane ends as the sum of 16
- * products (code - zero) * input, at most 16 * 15 * 127 = 30,480, so it ends right. */
-INLINE words narrow_begin(words zeros, uint32_t sums) {
-    return (words)((shorts)zeros * (shorts)spread(sums));
+INLINE words narrow_end(words partial, words multiplier) {
+    return (words)_mm256_madd_epi16((__m256i)partial, (__m256i)multiplier);
 }
 
-INLINE words narrow_add(words dot, words quad, uint32_t x) {
-    shorts pairs = (shorts)_mm256_maddubs_epi16((__m256i)quad, (__m256i)spread(x));
-    return pinned((words)((shorts)dot + pairs));
-}
-
-INLINE words narrow_end(words dot) {
-    return (words)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1));
-}
-
-INLINE words wide_add(words dot, words operand, uint32_t x) {
-    return pinned(dot + (words)_mm256_madd_epi16((__m256i)operand, (__m256i)spread(x)));
+INLINE words wide_add(words dot, words operand, words x) {
+    return dot + (words)_mm256_madd_epi16((__m256i)operand, (__m256i)x);
 }
 
 INLINE words nearest(floats values) { return (words)_mm256_cvtps_epi32((__m256)values); }

@@ -66,14 +66,23 @@ static inline float qb_gain(uint32_t peak_bits, float *restore) {
     return gain;
 }
 
-/* The factor that takes a chunk's inputs to integers, and the scale that undoes it. The int16
- * grid refines the int8 one, and both of its bytes fit int8. A chunk under 2^-100 is less than
- * 2^-68 of its row's peak, or empty, and becomes zeros. */
+/* The multipliers' limit keeps a span's dot in int32: 128 * 15 * 127 * 8192 < 2^31. So does the
+ * WIDE limit: 128 * 255 * 32512 < 2^31. That grid refines int8's, and each of its bytes fits int8. */
+enum { NARROW_TOP = 127, MULTIPLIER_TOP = 8192, WIDE_TOP = 127 * 256 };
+
+/* The factor that takes a span's inputs to integers, and the scale that undoes it. A span under
+ * 2^-100 is less than 2^-68 of its row's peak, or empty, and becomes zeros. */
 static inline float qb_grid(qb_kind kind, float peak, float *scale) {
-    float top = kind == NARROW ? 127 : 127 * 256;
+    float top = kind == NARROW ? NARROW_TOP * MULTIPLIER_TOP : WIDE_TOP;
     bool empty = peak < 0x1p-100f;
     *scale = empty ? 0 : peak / top;
     return empty ? 0 : top / peak;
+}
+
+/* The least multiplier that keeps a chunk within NARROW_TOP, given its peak times the factor. */
+static inline int32_t qb_multiplier(float peak) {
+    int32_t least = (int32_t)(peak * (1.0f / NARROW_TOP) + 0.998f);
+    return least < 1 ? 1 : least > MULTIPLIER_TOP ? MULTIPLIER_TOP : least;
 }
 
 #endif

@@ -21,8 +21,46 @@ static bool has_avx2(void) {
            __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
 }
 
+static bool has_avx512(void) {
+    const unsigned needed = bit_AVX512F | bit_AVX512BW | bit_AVX512VL;
+    unsigned a, b, c, d;
+    return has_avx2() && saves(0xe6) && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+           (b & needed) == needed && (c & bit_AVX512VNNI);
+}
+
 static const qb_isa avx2 = {"avx2", has_avx2, qb_prepare_avx2, qb_multiply_avx2};
-const qb_isa *const qb_isas[] = {&avx2, &portable, NULL};
+static const qb_isa avx512 = {"avx512vnni", has_avx512, qb_prepare_avx2, qb_multiply_avx512};
+
+#ifdef QB_HAS_AVXVNNI
+static bool has_avxvnni(void) {
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
+           __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+}
+
+static const qb_isa avxvnni = {"avxvnni", has_avxvnni, qb_prepare_avx2, qb_multiply_avxvnni};
+const qb_isa *const qb_isas[] = {&avx512, &avxvnni, &avx2, &portable, NULL};
+#else
+const qb_isa *const qb_isas[] = {&avx512, &avx2, &portable, NULL};
+#endif
+
+#elif defined(QB_HAS_NEON)
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+static bool has_dot_products(void) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return true; /* as on every Apple silicon Mac */
+#elif defined(__linux__)
+    return getauxval(AT_HWCAP) & 1ul << 20; /* HWCAP_ASIMDDP */
+#else
+    return false;
+#endif
+}
+
+static const qb_isa neon = {"neon", has_dot_products, qb_prepare_neon, qb_multiply_neon};
+const qb_isa *const qb_isas[] = {&neon, &portable, NULL};
 
 #else
 const qb_isa *const qb_isas[] = {&portable, NULL};

@@ -78,15 +78,14 @@ void qb_read_row(const qb_weight *weight, int64_t row, float *out) {
     const qb_shape *shape = &weight->shape;
     const uint8_t *panel = weight->data + row / PANEL * weight->panel_bytes;
     const int lane = (int)(row % PANEL);
-    for (int64_t group = 0; group < weight->groups; group++) {
-        int64_t start = group * shape->group_size, end = qb_group_end(shape, start);
-        float scale = qb_load(panel, group * PANEL + lane, shape->scale_dtype);
-        int zero = shape->has_zeros ? panel[weight->zeros_at + group * PANEL + lane]
-                                    : 1 << (shape->bits - 1);
-        for (int64_t base = start / CHUNK * CHUNK; base < end; base += CHUNK) {
+    EACH_SPAN(span, shape) {
+        float scale = qb_load(panel, span.group * PANEL + lane, shape->scale_dtype);
+        int zero = qb_zero(weight, panel, span.group, lane);
+        for (int64_t chunk = span.first; chunk < span.first + span.count; chunk++) {
             uint8_t codes[CHUNK];
-            qb_read_codes(weight, panel, base / CHUNK, lane, codes);
-            int64_t first = qb_max(base, start), last = qb_min(base + CHUNK, end);
+            qb_read_codes(weight, panel, chunk, lane, codes);
+            int64_t base = chunk * CHUNK;
+            int64_t first = qb_max(base, span.start), last = qb_min(base + CHUNK, span.end);
             if (shape->has_levels)
                 for (int64_t k = first; k < last; k++)
                     out[k] = shape->levels[codes[k - base]] * scale;

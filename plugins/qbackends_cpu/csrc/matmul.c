@@ -12,12 +12,10 @@ enum {
     ALONE_BYTES = 48 << 10 /* and that take less time than waking the pool */
 };
 
-static int64_t count_steps(const qb_shape *shape) {
-    if (shape->group_size % CHUNK == 0) return qb_ceil(shape->inputs, CHUNK);
-    int64_t steps = 0;
-    for (int64_t start = 0; start < shape->inputs; start += shape->group_size)
-        steps += qb_ceil(qb_group_end(shape, start), CHUNK) - start / CHUNK;
-    return steps;
+static int64_t prepared_row_bytes(const qb_weight *weight) {
+    int64_t bytes = 0;
+    EACH_SPAN(span, &weight->shape) bytes += qb_span_bytes(weight->kind, span.count);
+    return bytes;
 }
 
 /* Blocks of about equal size, in whole tiles. */
@@ -30,10 +28,10 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
                const uint8_t *x, uint8_t *y, int threads) {
     const qb_shape *shape = &weight->shape;
     if (rows == 0 || shape->outputs == 0) return true;
-    const int64_t row_bytes = count_steps(shape) * qb_step_bytes(weight->kind);
+    const int64_t row_bytes = prepared_row_bytes(weight);
     const int64_t most = block_rows(rows, row_bytes);
-    qb_block block = {.weight = weight, .dtype = dtype, .steps = malloc((size_t)(most * row_bytes))};
-    if (!block.steps) return false;
+    qb_block block = {.weight = weight, .dtype = dtype, .spans = malloc((size_t)(most * row_bytes))};
+    if (!block.spans) return false;
     const int64_t panel_work = weight->panel_bytes * most;
     threads = qb_claim_threads(weight->panels <= ALONE_BYTES / panel_work ? 1 : threads);
     for (int64_t row = 0; row < rows; row += most) {
@@ -44,6 +42,6 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
         qb_share(isa->multiply, &block, weight->panels, qb_ceil(RUN_BYTES, panel_work), threads);
     }
     qb_release_threads(threads);
-    free(block.steps);
+    free(block.spans);
     return true;
 }

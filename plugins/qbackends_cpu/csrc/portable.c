@@ -13,116 +13,125 @@ static inline int32_t nearest(float value) {
     return (int32_t)(qb_to_bits(value + 0x1.8p23f) & 0x7fffff) - 0x400000;
 }
 
-static void prepare_step(qb_step *step, qb_kind kind, float values[CHUNK], int64_t first,
-                         int64_t last) {
-    float peak = 0;
-    for (int k = 0; k < CHUNK; k++) {
-        peak = fabsf(values[k]) > peak ? fabsf(values[k]) : peak;
-        if (k < first || k >= last) values[k] = 0;
+static float peak_of(const float *values, int64_t count) {
+    uint32_t peak = 0;
+    for (int64_t k = 0; k < count; k++) {
+        uint32_t bits = qb_to_bits(values[k]) & 0x7fffffff;
+        peak = bits > peak ? bits : peak;
     }
-    if (kind == TABLE) {
-        memcpy(step->values, values, CHUNK * sizeof(float));
-        return;
+    return qb_from_bits(peak);
+}
+
+static void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, float *values) {
+    float factor = qb_grid(kind, peak_of(values, span->count * CHUNK), &((qb_header *)to)->scale);
+    for (int64_t i = 0; i < span->count; i++, values += CHUNK) {
+        qb_step *step = qb_step_at(to, kind, i);
+        int32_t multiplier = kind == NARROW ? qb_multiplier(peak_of(values, CHUNK) * factor) : 1;
+        int8_t narrow[CHUNK];
+        int16_t wide[CHUNK];
+        for (int k = 0; k < CHUNK; k++) {
+            int64_t input = (span->first + i) * CHUNK + k;
+            if (input < span->start || input >= span->end) values[k] = 0;
+            wide[k] = (int16_t)nearest(values[k] * (factor / (float)multiplier));
+            narrow[k] = (int8_t)wide[k];
+        }
+        step->multiplier = (uint32_t)multiplier * 0x10001;
+        const void *prepared = kind == NARROW ? (void *)narrow : kind == WIDE ? (void *)wide : values;
+        memcpy(step->values, prepared, CHUNK * (size_t)kind);
     }
-    float factor = qb_grid(kind, peak, &step->scale);
-    int8_t narrow[CHUNK];
-    int16_t wide[CHUNK];
-    for (int k = 0; k < CHUNK; k++) narrow[k] = (int8_t)(wide[k] = nearest(values[k] * factor));
-    if (kind == NARROW)
-        memcpy(step->values, narrow, sizeof narrow);
-    else
-        memcpy(step->values, wide, sizeof wide);
 }
 
 void qb_prepare_portable(qb_block *block, int64_t first, int64_t last) {
     const qb_shape *shape = &block->weight->shape;
-    const int64_t step_bytes = qb_step_bytes(block->weight->kind);
+    const qb_kind kind = block->weight->kind;
     for (int64_t row = first; row < last; row++) {
         const uint8_t *x = block->x + row * shape->inputs * qb_size(block->dtype);
         uint32_t peak = 0;
         for (int64_t k = 0; k < shape->inputs; k++)
             peak = qb_max(peak, qb_to_bits(qb_load(x, k, block->dtype)) & 0x7fffffff);
         float gain = qb_gain(peak, &block->restore[row]);
-        int64_t at = row * step_bytes;
-        for (int64_t start = 0; start < shape->inputs; start += shape->group_size) {
-            int64_t end = qb_group_end(shape, start);
-            for (int64_t base = start / CHUNK * CHUNK; base < end; base += CHUNK) {
-                float values[CHUNK] = {0};
-                for (int k = 0; gain != 0 && k < qb_min(CHUNK, shape->inputs - base); k++)
-                    values[k] = qb_load(x, base + k, block->dtype) * gain;
-                prepare_step((qb_step *)(block->steps + at), block->weight->kind, values,
-                             start - base, end - base);
-                at += block->rows * step_bytes;
+        uint8_t *spans = block->spans;
+        EACH_SPAN(span, shape) {
+            float values[SPAN * CHUNK] = {0};
+            int64_t base = span.first * CHUNK, bytes = qb_span_bytes(kind, span.count);
+            int64_t count = gain == 0 ? 0 : qb_min(span.count * CHUNK, shape->inputs - base);
+            for (int64_t k = 0; k < count; k++) values[k] = qb_load(x, base + k, block->dtype) * gain;
+            prepare_span(spans + row * bytes, kind, &span, values);
+            spans += block->rows * bytes;
+        }
+    }
+}
+
+static void add_integer_span(const qb_block *block, const uint8_t *panel, const qb_span *span,
+                             uint8_t *spans, const float *scales, float totals[][PANEL]) {
+    const qb_kind kind = block->weight->kind;
+    int16_t weights[SPAN][PANEL][CHUNK], x[CHUNK];
+    for (int lane = 0; lane < PANEL; lane++) {
+        int zero = qb_zero(block->weight, panel, span->group, lane);
+        for (int64_t i = 0; i < span->count; i++) {
+            uint8_t codes[CHUNK];
+            qb_read_codes(block->weight, panel, span->first + i, lane, codes);
+            for (int k = 0; k < CHUNK; k++) weights[i][lane][k] = (int16_t)(codes[k] - zero);
+        }
+    }
+    for (int64_t row = 0; row < block->rows; row++, spans += qb_span_bytes(kind, span->count)) {
+        uint32_t dots[PANEL] = {0};
+        for (int64_t i = 0; i < span->count; i++) {
+            const qb_step *step = qb_step_at(spans, kind, i);
+            if (kind == WIDE)
+                memcpy(x, step->values, sizeof x);
+            else
+                for (int k = 0; k < CHUNK; k++) x[k] = ((const int8_t *)step->values)[k];
+            for (int lane = 0; lane < PANEL; lane++) {
+                int32_t dot = 0;
+#pragma GCC unroll 1 /* or gcc unrolls it before it sees a dot product to vectorize */
+                for (int k = 0; k < CHUNK; k++) dot += weights[i][lane][k] * x[k];
+                dots[lane] += (uint32_t)dot * (step->multiplier & 0xffff);
             }
         }
-    }
-}
-
-static void add_integer_step(const qb_block *block, const uint8_t *steps,
-                             uint8_t codes[PANEL][CHUNK], const int *zeros, const float *scales,
-                             float totals[][PANEL]) {
-    const qb_kind kind = block->weight->kind;
-    int16_t weights[PANEL][CHUNK], x[CHUNK];
-    for (int lane = 0; lane < PANEL; lane++)
-        for (int k = 0; k < CHUNK; k++) weights[lane][k] = (int16_t)(codes[lane][k] - zeros[lane]);
-    for (int64_t row = 0; row < block->rows; row++) {
-        const qb_step *step = (const qb_step *)(steps + row * qb_step_bytes(kind));
-        if (kind == WIDE)
-            memcpy(x, step->values, sizeof x);
-        else
-            for (int k = 0; k < CHUNK; k++) x[k] = ((const int8_t *)step->values)[k];
-        for (int lane = 0; lane < PANEL; lane++) {
-            int32_t dot = 0; /* at most 32 * 255 * 32512, under 2^28 */
-#pragma GCC unroll 1 /* or gcc unrolls it before it sees a dot product to vectorize */
-            for (int k = 0; k < CHUNK; k++) dot += weights[lane][k] * x[k];
+        const float scale = ((const qb_header *)spans)->scale;
+        for (int lane = 0; lane < PANEL; lane++)
             totals[row][lane] =
-                multiply_add((float)dot, step->scale * scales[lane], totals[row][lane]);
-        }
+                multiply_add((float)(int32_t)dots[lane] * scale, scales[lane], totals[row][lane]);
     }
 }
 
-static void add_table_step(const qb_block *block, const uint8_t *steps,
-                           uint8_t codes[PANEL][CHUNK], const float *scales,
-                           float totals[][PANEL]) {
-    float weights[CHUNK][PANEL], x[CHUNK];
+static void add_table_span(const qb_block *block, const uint8_t *panel, const qb_span *span,
+                           uint8_t *spans, const float *scales, float totals[][PANEL]) {
+    float weights[SPAN][CHUNK][PANEL], x[CHUNK];
     for (int lane = 0; lane < PANEL; lane++)
-        for (int k = 0; k < CHUNK; k++)
-            weights[k][lane] = block->weight->shape.levels[codes[lane][k]];
-    for (int64_t row = 0; row < block->rows; row++) {
-        memcpy(x, ((const qb_step *)(steps + row * qb_step_bytes(TABLE)))->values, sizeof x);
-        for (int lane = 0; lane < PANEL; lane++) {
-            float dot = 0;
-#pragma GCC unroll 8
-            for (int j = 0; j < 8; j++) /* a quad at a time, as the vector kernels add */
-                for (int k = j; k < CHUNK; k += 8) dot = multiply_add(weights[k][lane], x[k], dot);
-            totals[row][lane] = multiply_add(dot, scales[lane], totals[row][lane]);
+        for (int64_t i = 0; i < span->count; i++) {
+            uint8_t codes[CHUNK];
+            qb_read_codes(block->weight, panel, span->first + i, lane, codes);
+            for (int k = 0; k < CHUNK; k++) weights[i][k][lane] = block->weight->shape.levels[codes[k]];
         }
+    for (int64_t row = 0; row < block->rows; row++, spans += qb_span_bytes(TABLE, span->count)) {
+        float dots[PANEL] = {0};
+        for (int64_t i = 0; i < span->count; i++) {
+            memcpy(x, qb_step_at(spans, TABLE, i)->values, sizeof x);
+            for (int lane = 0; lane < PANEL; lane++)
+#pragma GCC unroll 8
+                for (int j = 0; j < 8; j++) /* a quad at a time, as the vector kernels add */
+                    for (int k = j; k < CHUNK; k += 8)
+                        dots[lane] = multiply_add(weights[i][k][lane], x[k], dots[lane]);
+        }
+        for (int lane = 0; lane < PANEL; lane++)
+            totals[row][lane] = multiply_add(dots[lane], scales[lane], totals[row][lane]);
     }
 }
 
 static void multiply_panel(const qb_block *block, const uint8_t *panel, float totals[][PANEL]) {
     const qb_weight *weight = block->weight;
-    const qb_shape *shape = &weight->shape;
-    const uint8_t *steps = block->steps;
-    for (int64_t group = 0; group < weight->groups; group++) {
+    uint8_t *spans = block->spans;
+    EACH_SPAN(span, &weight->shape) {
         float scales[PANEL];
-        int zeros[PANEL];
-        for (int lane = 0; lane < PANEL; lane++) {
-            scales[lane] = qb_load(panel, group * PANEL + lane, shape->scale_dtype);
-            zeros[lane] = shape->has_zeros ? panel[weight->zeros_at + group * PANEL + lane]
-                                           : 1 << (shape->bits - 1);
-        }
-        int64_t start = group * shape->group_size, end = qb_group_end(shape, start);
-        for (int64_t chunk = start / CHUNK; chunk * CHUNK < end; chunk++) {
-            uint8_t codes[PANEL][CHUNK];
-            for (int lane = 0; lane < PANEL; lane++)
-                qb_read_codes(weight, panel, chunk, lane, codes[lane]);
-            if (weight->kind == TABLE)
-                add_table_step(block, steps, codes, scales, totals);
-            else
-                add_integer_step(block, steps, codes, zeros, scales, totals);
-            steps += block->rows * qb_step_bytes(weight->kind);
-        }
+        for (int lane = 0; lane < PANEL; lane++)
+            scales[lane] = qb_load(panel, span.group * PANEL + lane, weight->shape.scale_dtype);
+        if (weight->kind == TABLE)
+            add_table_span(block, panel, &span, spans, scales, totals);
+        else
+            add_integer_span(block, panel, &span, spans, scales, totals);
+        spans += block->rows * qb_span_bytes(weight->kind, span.count);
     }
 }
 

@@ -9,11 +9,11 @@
  * one output, and a shift and a mask give it a quad: codes j, j + 8, j + 16 and j + 24, a byte
  * each, which is what the dot-product instructions take.
  *
- * A step is the part of a chunk that lies in one group. A chunk that several groups share is
- * visited once for each, with the other inputs zeroed, so any group size runs on one kernel.
+ * A span is up to 4 chunks of one group. A chunk that several groups share is visited once for
+ * each, with the other inputs zeroed, so any group size runs on one kernel.
  *
- * Each output is the sum, in order, of dot(step) * (input scale * weight scale). The dot is
- * exact for integer codes. No choice of tile, thread or batch changes a bit of it.
+ * Each output is the sum, in order, of dot(span) * input scale * weight scale. The dot is exact
+ * for integer codes. No choice of tile, thread or batch changes a bit of it.
  */
 #ifndef QB_H
 #define QB_H
@@ -23,9 +23,23 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__x86_64__) && (__has_include(<avxvnniintrin.h>) || defined(QB_EMULATED))
+#define QB_HAS_AVXVNNI
+#endif
+#if defined(__aarch64__) && !defined(__AARCH64EB__)
+#define QB_HAS_NEON
+#endif
+
+/* QB_EMULATED is for tests, which supply the instructions that their CPU lacks as functions. */
+#ifdef QB_EMULATED
+#define X86_TARGET(features)
+#else
+#define X86_TARGET(features) __attribute__((target(features)))
+#endif
+
 #pragma GCC visibility push(hidden)
 
-enum { PANEL = 16, CHUNK = 32, LINE = 64, MAX_ROWS = 128 };
+enum { PANEL = 16, CHUNK = 32, SPAN = 4, LINE = 64, MAX_ROWS = 128 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } qb_dtype;
 
@@ -49,10 +63,21 @@ typedef struct {
     const uint8_t *data;
 } qb_weight;
 
-/* One step of one input row. The order of `values` is the instruction set's own. */
+/* Inputs [start, end) are the group; chunks [first, first + count) are the span. */
+typedef struct {
+    int64_t group, start, end, first, count;
+} qb_span;
+
+/* One span of one row of inputs, followed by a qb_step for each of its chunks. */
 typedef struct {
     float scale;
-    uint32_t sums;
+    uint32_t minus_sum; /* of the rounded inputs, for taking the zero point off */
+} qb_header;
+
+/* NARROW inputs are values * multiplier * scale: so each chunk has a grid of its own, and yet the
+ * chunks of a span add up in integers. The order of `values` is the instruction set's own. */
+typedef struct {
+    uint32_t multiplier; /* in both 16-bit halves */
     uint32_t values[];
 } qb_step;
 
@@ -63,7 +88,7 @@ typedef struct {
     int64_t rows;
     const uint8_t *x;
     uint8_t *y;
-    uint8_t *steps;          /* qb_step [steps][rows] */
+    uint8_t *spans;          /* the prepared inputs: [spans][rows] */
     float restore[MAX_ROWS]; /* each row's factor from qb_gain */
 } qb_block;
 
@@ -104,11 +129,35 @@ static inline int64_t qb_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t qb_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t qb_ceil(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t qb_size(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
-static inline int64_t qb_step_bytes(qb_kind kind) { return 8 + CHUNK * (int64_t)kind; }
+static inline int64_t qb_step_bytes(qb_kind kind) { return 4 + CHUNK * (int64_t)kind; }
 
-/* The end of the group that begins at input `start`. */
-static inline int64_t qb_group_end(const qb_shape *shape, int64_t start) {
-    return qb_min(start + shape->group_size, shape->inputs);
+static inline int64_t qb_span_bytes(qb_kind kind, int64_t count) {
+    return (int64_t)sizeof(qb_header) + count * qb_step_bytes(kind);
+}
+
+static inline qb_step *qb_step_at(uint8_t *span, qb_kind kind, int64_t index) {
+    return (qb_step *)(span + qb_span_bytes(kind, index));
+}
+
+/* Moves to the next span of a row; false after the last. */
+static inline bool qb_next_span(const qb_shape *shape, qb_span *span) {
+    span->first += span->count;
+    if (span->first * CHUNK >= span->end) {
+        if (span->end == shape->inputs) return false;
+        span->group++;
+        span->start = span->end;
+        span->end = qb_min(span->start + shape->group_size, shape->inputs);
+        span->first = (uint64_t)span->start / CHUNK;
+    }
+    span->count = qb_min(SPAN, (uint64_t)(span->end + CHUNK - 1) / CHUNK - span->first);
+    return true;
+}
+
+#define EACH_SPAN(span, shape) for (qb_span span = {.group = -1}; qb_next_span(shape, &span);)
+
+static inline int qb_zero(const qb_weight *weight, const uint8_t *panel, int64_t group, int lane) {
+    if (!weight->shape.has_zeros) return 1 << (weight->shape.bits - 1);
+    return panel[weight->zeros_at + group * PANEL + lane];
 }
 
 #pragma GCC visibility pop

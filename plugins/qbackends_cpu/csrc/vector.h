@@ -1,11 +1,11 @@
 /* Vector types. Define LANES (32-bit lanes in a register) and TARGET before including this.
  *
  * An instruction set then supplies these, and includes vector_multiply.h:
- *     TILE                              rows that are multiplied at once
+ *     TILE, REGISTERS      rows that are multiplied at once; vector registers
  *     load_halves, load_shorts, load_bytes, store_halves, store_shorts
- *     multiply_add                      fused
- *     narrow_begin, narrow_add, narrow_end
- *     wide_operands, wide_add, wide_turn
+ *     multiply_add         fused
+ *     narrow_add, narrow_end
+ *     WIDE_OFFSET, wide_operands, wide_add
  *     table, load_table, look_up
  * For vector_prepare.h it adds nearest, larger, largest, total and wide_words.
  */
@@ -20,11 +20,22 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
-INLINE words load_words(const void *from) {
-    words value;
-    memcpy(&value, from, sizeof value);
-    return value;
-}
+typedef words unaligned __attribute__((aligned(1), may_alias));
+
+INLINE words load_words(const void *from) { return *(const unaligned *)from; }
+INLINE void store_words(void *to, words value) { *(unaligned *)to = value; }
 
 INLINE words spread(uint32_t word) { return (words){0} + word; }
-INLINE floats spread_float(float value) { return value - (floats){0}; }
+
+
+/* Holds a value in a register here. Left alone, compilers regroup long chains of integer
+ * additions, and then spill the terms. */
+INLINE words pinned(words value) {
+#if defined(QB_EMULATED)
+#elif defined(__x86_64__)
+    __asm__("" : "+v"(value));
+#else
+    __asm__("" : "+w"(value));
+#endif
+    return value;
+}

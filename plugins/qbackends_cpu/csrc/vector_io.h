@@ -10,7 +10,7 @@ INLINE floats load_floats(const uint8_t *from, int64_t index, int64_t dtype) {
 
 INLINE void store_floats(uint8_t *to, int64_t index, qb_dtype dtype, floats values) {
     if (dtype == FLOAT32) {
-        memcpy(to + 4 * index, &values, sizeof values);
+        store_words(to + 4 * index, (words)values);
     } else if (dtype == FLOAT16) {
         store_halves(to + 2 * index, values);
     } else {

@@ -15,17 +15,18 @@
 /* What a panel's outputs share within one group. */
 typedef struct {
     floats scales[VECTORS];
-    words zeros[VECTORS]; /* in both halves of each lane */
+    words zeros[VECTORS];
 } grid;
 
-INLINE grid load_grid(const qb_weight *weight, const uint8_t *panel, int64_t group, int bits) {
+INLINE grid load_grid(qb_kind kind, int bits, const qb_weight *weight, const uint8_t *panel,
+                      int64_t group) {
     grid out;
     UNROLL for (int v = 0; v < VECTORS; v++) {
         int64_t at = group * PANEL + v * LANES;
-        words zeros = weight->shape.has_zeros ? load_bytes(panel + weight->zeros_at + at)
-                                              : spread(1u << (bits - 1));
         out.scales[v] = load_floats(panel, at, weight->shape.scale_dtype);
-        out.zeros[v] = zeros | zeros << 16;
+        out.zeros[v] = weight->shape.has_zeros ? load_bytes(panel + weight->zeros_at + at)
+                                               : spread(1u << (bits - 1));
+        if (kind == WIDE) out.zeros[v] -= WIDE_OFFSET;
     }
     return out;
 }
@@ -40,93 +41,140 @@ INLINE words load_quad(const uint8_t *chunk, int bits, int j, int v) {
     return quad;
 }
 
-/* A quad as the `kind` vectors that multiply a word of inputs each. */
-INLINE void decode(qb_kind kind, words quad, words zeros, const table *levels, words out[4]) {
-    if (kind == NARROW) out[0] = quad;
-    if (kind == WIDE) wide_operands(quad, zeros, out);
-    if (kind == TABLE) look_up(levels, quad, out);
-}
-
-INLINE words begin(qb_kind kind, words zeros, const qb_step *step) {
-    return kind == NARROW ? narrow_begin(zeros, step->sums) : (words){0};
-}
-
-INLINE words add(qb_kind kind, words dot, words operand, uint32_t x) {
-    if (kind == NARROW) return narrow_add(dot, operand, x);
-    if (kind == WIDE) return wide_add(dot, operand, x);
-    return (words)multiply_add((floats)operand, (floats)spread(x), (floats)dot);
-}
-
-INLINE floats finish(qb_kind kind, words dot, const qb_step *step, floats scales, floats sum) {
-    if (kind == TABLE) return multiply_add((floats)dot, scales, sum);
-    ints exact = (ints)(kind == NARROW ? narrow_end(dot) : dot);
-    return multiply_add(__builtin_convertvector(exact, floats), step->scale * scales, sum);
-}
-
-INLINE void step_one_row(qb_kind kind, int bits, const uint8_t *chunk, const qb_step *step,
-                         const grid *group, const table *levels, floats totals[VECTORS]) {
-    words dots[VECTORS], second[VECTORS] = {{0}}, operands[4];
-    UNROLL for (int v = 0; v < VECTORS; v++) dots[v] = begin(kind, group->zeros[v], step);
-    UNROLL for (int j = 0; j < 8; j++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            decode(kind, load_quad(chunk, bits, j, v), group->zeros[v], levels, operands);
-            UNROLL for (int part = 0; part < (int)kind; part++) {
-                words *dot = kind == WIDE && part ? &second[v] : &dots[v];
-                *dot = add(kind, *dot, operands[part], step->values[8 * part + j]);
-            }
-        }
-    }
+/* Quad j as the `kind` vectors that multiply a word of inputs each. */
+INLINE void decode(qb_kind kind, int bits, const uint8_t *chunk, int j, const table *levels,
+                   words out[][VECTORS]) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
-        if (kind == WIDE) dots[v] = wide_turn(dots[v], group->zeros[v], step->sums) + second[v];
-        totals[v] = finish(kind, dots[v], step, group->scales[v], totals[v]);
+        words quad = load_quad(chunk, bits, j, v), parts[4] = {quad};
+        if (kind == WIDE) wide_operands(quad, parts);
+        if (kind == TABLE) look_up(levels, quad, parts);
+        UNROLL for (int part = 0; part < (int)kind; part++) out[part][v] = parts[part];
     }
 }
 
-INLINE void step_tile(qb_kind kind, int rows, words decoded[4][8][VECTORS], const uint8_t *steps,
-                      const grid *group, floats totals[][VECTORS]) {
-#define STEP(row) ((const qb_step *)(steps + (row) * qb_step_bytes(kind)))
-#define EACH UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < VECTORS; v++)
-    words dots[TILE][VECTORS];
-    /* Or the compiler keeps `decoded` in registers from tile to tile, and spills the dots. */
-    __asm__ volatile("" : : "r"(decoded), "r"(group) : "memory");
-    EACH dots[row][v] = begin(kind, group->zeros[v], STEP(row));
-    UNROLL for (int i = 0; i < 8 * (int)kind; i++) {
-        /* Floats must add in the order of step_one_row. Integers may add in any. */
-        const int j = kind == TABLE ? i / 4 : i % 8, part = kind == TABLE ? i % 4 : i / 8;
-        if (kind == WIDE && i == 8) {
-            EACH dots[row][v] = wide_turn(dots[row][v], group->zeros[v], STEP(row)->sums);
-        }
-        EACH dots[row][v] =
-            add(kind, dots[row][v], decoded[part][j][v], STEP(row)->values[8 * part + j]);
-    }
-    EACH totals[row][v] = finish(kind, dots[row][v], STEP(row), group->scales[v], totals[row][v]);
-#undef EACH
-#undef STEP
-}
-
-INLINE void step_rows(qb_kind kind, int bits, int64_t rows, const uint8_t *chunk,
-                      const uint8_t *steps, const grid *group, const table *levels,
-                      floats totals[][VECTORS]) {
-    words decoded[4][8][VECTORS], operands[4];
-    UNROLL for (int j = 0; j < 8; j++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            decode(kind, load_quad(chunk, bits, j, v), group->zeros[v], levels, operands);
-            UNROLL for (int part = 0; part < (int)kind; part++) decoded[part][j][v] = operands[part];
-        }
-    }
-    int64_t row = 0;
-    for (; row + TILE <= rows; row += TILE)
-        step_tile(kind, TILE, decoded, steps + row * qb_step_bytes(kind), group, totals + row);
-    for (; row + 2 <= rows; row += 2)
-        step_tile(kind, 2, decoded, steps + row * qb_step_bytes(kind), group, totals + row);
-    if (row < rows)
-        step_tile(kind, 1, decoded, steps + row * qb_step_bytes(kind), group, totals + row);
+INLINE words add(qb_kind kind, words sums, words operand, words x) {
+    if (kind == NARROW) return narrow_add(sums, operand, x);
+    if (kind == WIDE) return wide_add(sums, operand, x);
+    return (words)multiply_add((floats)operand, (floats)x, (floats)sums);
 }
 
 /* A prefetch never faults, so it may pass the end of the weight. */
 INLINE void prefetch(const uint8_t *from, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += LINE)
         __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(AHEAD + at)), 0, HINT);
+}
+
+/* The weights of one span: `decoded` as [count][8][kind], or if `bits` is not 0, still packed. */
+typedef struct {
+    qb_kind kind;
+    int bits;
+    int64_t count;
+    const uint8_t *chunks;
+    words (*decoded)[VECTORS];
+    const table *levels;
+    const grid *group;
+} operands;
+
+#define EACH_ROW UNROLL for (int row = 0; row < rows; row++)
+#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
+
+/* Adds chunk i to the dots of a tile of rows. Integers wrap on the way, and end exact. */
+INLINE void add_chunk(operands w, int64_t i, int rows, uint8_t *spans, words dots[][VECTORS]) {
+    const qb_kind kind = w.kind;
+    const int64_t stride = qb_span_bytes(kind, w.count);
+    words partial[TILE][VECTORS], fresh[4][VECTORS];
+    EACH_ROW EACH_VECTOR partial[row][v] = (words){0};
+    UNROLL for (int j = 0; j < 8; j++) {
+        if (w.bits) decode(kind, w.bits, w.chunks + i * w.bits * LINE, j, w.levels, fresh);
+        UNROLL for (int part = 0; part < (int)kind; part++) {
+            words operand[VECTORS];
+            EACH_VECTOR operand[v] =
+                w.bits ? fresh[part][v] : pinned(w.decoded[(8 * i + j) * kind + part][v]);
+            EACH_ROW {
+                const words x =
+                    spread(qb_step_at(spans + row * stride, kind, i)->values[8 * part + j]);
+                words *sums = kind == NARROW || (WIDE_OFFSET && kind == WIDE && part) ? partial[row]
+                                                                                      : dots[row];
+                EACH_VECTOR sums[v] = pinned(add(kind, sums[v], operand[v], x));
+            }
+        }
+    }
+    EACH_ROW {
+        const words multiplier = spread(qb_step_at(spans + row * stride, kind, i)->multiplier);
+        EACH_VECTOR dots[row][v] +=
+            kind == NARROW ? narrow_end(partial[row][v], multiplier) : partial[row][v] << 8;
+    }
+}
+
+/* Adds one span to the totals of a tile of rows. */
+INLINE void add_span(operands w, int rows, uint8_t *spans, floats totals[][VECTORS]) {
+    const int64_t stride = qb_span_bytes(w.kind, w.count);
+    words dots[TILE][VECTORS];
+    EACH_ROW {
+        const uint32_t minus_sum = ((const qb_header *)(spans + row * stride))->minus_sum;
+        EACH_VECTOR dots[row][v] = w.kind == TABLE ? (words){0} : w.group->zeros[v] * minus_sum;
+    }
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < w.count; i++) {
+        if (w.bits) prefetch(w.chunks + i * w.bits * LINE, w.bits * LINE);
+        /* With too few registers for both, the dots wait in memory and the partial sums do not. */
+        if (w.kind == NARROW && w.count > 1 && (2 * rows + 1) * VECTORS + 2 > REGISTERS)
+            __asm__("" : "+m"(dots));
+        add_chunk(w, i, rows, spans, dots);
+    }
+    EACH_ROW {
+        const float scale = ((const qb_header *)(spans + row * stride))->scale;
+        EACH_VECTOR {
+            floats dot = w.kind == TABLE ? (floats)dots[row][v]
+                                         : __builtin_convertvector((ints)dots[row][v], floats) * scale;
+            totals[row][v] = multiply_add(dot, w.group->scales[v], totals[row][v]);
+        }
+    }
+}
+
+INLINE void add_tiles(qb_kind kind, int64_t count, int64_t rows, words decoded[][VECTORS],
+                      const grid *group, uint8_t *spans, floats totals[][VECTORS]) {
+    const operands w = {.kind = kind, .count = count, .decoded = decoded, .group = group};
+    const int64_t stride = qb_span_bytes(kind, count);
+    for (; rows >= TILE; rows -= TILE, spans += TILE * stride, totals += TILE) {
+        __asm__ volatile("" ::: "memory"); /* or the operands are hoisted out, and then spilled */
+        add_span(w, TILE, spans, totals);
+    }
+    if (TILE > 4 && rows >= 4) {
+        add_span(w, 4, spans, totals);
+        rows -= 4, spans += 4 * stride, totals += 4;
+    }
+    for (; rows >= 2; rows -= 2, spans += 2 * stride, totals += 2) add_span(w, 2, spans, totals);
+    if (rows) add_span(w, 1, spans, totals);
+}
+
+/* Decoded weights no longer have a width, so every scheme shares this. */
+static __attribute__((noinline)) TARGET void add_decoded(qb_kind kind, int64_t count, int64_t rows,
+                                                         words decoded[][VECTORS],
+                                                         const grid *group, uint8_t *spans,
+                                                         floats totals[][VECTORS]) {
+#define CASE(KIND, COUNT)                                                                          \
+    if (kind == KIND && count == COUNT)                                                            \
+        return add_tiles(KIND, COUNT, rows, decoded, group, spans, totals)
+    CASE(NARROW, 4);
+    CASE(NARROW, 3);
+    CASE(NARROW, 2);
+    CASE(NARROW, 1);
+    CASE(WIDE, 4);
+    CASE(WIDE, count);
+    CASE(TABLE, count);
+#undef CASE
+}
+
+INLINE void add_span_to_many(operands w, int64_t rows, uint8_t *spans, floats totals[][VECTORS]) {
+    words decoded[SPAN * CHUNK][VECTORS];
+    for (int64_t i = 0; i < w.count; i++) {
+        const uint8_t *chunk = w.chunks + i * w.bits * LINE;
+        prefetch(chunk, w.bits * LINE);
+        UNROLL for (int j = 0; j < 8; j++)
+            decode(w.kind, w.bits, chunk, j, w.levels, &decoded[(8 * i + j) * w.kind]);
+    }
+    add_decoded(w.kind, w.count, rows, decoded, w.group, spans, totals);
 }
 
 INLINE void store_row(const qb_block *block, int64_t row, int64_t panel,
@@ -140,42 +188,42 @@ INLINE void store_row(const qb_block *block, int64_t row, int64_t panel,
     if (left < PANEL) memcpy(y, tail, (size_t)(left * size));
 }
 
-INLINE void multiply_panel(qb_kind kind, int bits, bool one_row, const qb_block *block,
-                           int64_t index, const table *levels) {
+/* `few` is the number of rows if they are few enough to decode in registers, and 0 if not. */
+INLINE void multiply_panel(qb_kind kind, int bits, int few, const qb_block *block, int64_t index,
+                           const table *levels) {
     const qb_weight *weight = block->weight;
-    const int64_t rows = one_row ? 1 : block->rows;
-    const uint8_t *panel = weight->data + index * weight->panel_bytes, *steps = block->steps;
-    floats totals[MAX_ROWS][VECTORS], single[VECTORS] = {{0}};
-    if (!one_row) memset(totals, 0, (size_t)rows * sizeof totals[0]);
+    const int64_t rows = few ? few : block->rows;
+    const uint8_t *panel = weight->data + index * weight->panel_bytes;
+    uint8_t *spans = block->spans;
+    floats many[MAX_ROWS][VECTORS], some[TILE][VECTORS], (*totals)[VECTORS] = few ? some : many;
+    memset(totals, 0, (size_t)rows * sizeof totals[0]);
     prefetch(panel, weight->codes_at);
-    for (int64_t g = 0, start = 0; g < weight->groups; g++, start += weight->shape.group_size) {
-        const grid group = load_grid(weight, panel, g, bits);
-        const int64_t end = qb_group_end(&weight->shape, start);
-        for (int64_t c = (int64_t)((uint64_t)start / CHUNK); c * CHUNK < end; c++) {
-            const uint8_t *chunk = panel + weight->codes_at + c * bits * LINE;
-            prefetch(chunk, bits * LINE);
-            if (one_row)
-                step_one_row(kind, bits, chunk, (const qb_step *)steps, &group, levels, single);
-            else
-                step_rows(kind, bits, rows, chunk, steps, &group, levels, totals);
-            steps += rows * qb_step_bytes(kind);
-        }
+    EACH_SPAN(span, &weight->shape) {
+        const grid group = load_grid(kind, bits, weight, panel, span.group);
+        const uint8_t *chunks = panel + weight->codes_at + span.first * bits * LINE;
+        const operands w = {kind, bits, span.count, chunks, NULL, levels, &group};
+        if (few)
+            add_span(w, few, spans, totals);
+        else
+            add_span_to_many(w, rows, spans, totals);
+        spans += rows * qb_span_bytes(kind, span.count);
     }
-    for (int64_t row = 0; row < rows; row++)
-        store_row(block, row, index, one_row ? single : totals[row]);
+    for (int64_t row = 0; row < rows; row++) store_row(block, row, index, totals[row]);
 }
 
 /* A function for each case keeps the compiler's register allocation apart. */
-#define KERNEL(name, kind, bits, one_row)                                                          \
-    static __attribute__((noinline)) TARGET void name(qb_block *block, int64_t first,              \
-                                                      int64_t last) {                              \
+#define KERNEL(name, kind, bits, few)                                                              \
+    static TARGET void name(qb_block *block, int64_t first, int64_t last) {                        \
         table levels;                                                                              \
         if (kind == TABLE) levels = load_table(block->weight->shape.levels);                       \
         for (int64_t panel = first; panel < last; panel++)                                         \
-            multiply_panel(kind, bits, one_row, block, panel, &levels);                            \
+            multiply_panel(kind, bits, few, block, panel, &levels);                                \
     }
 #define KERNELS(name, kind, bits)                                                                  \
-    KERNEL(name##_row, kind, bits, true) KERNEL(name##_rows, kind, bits, false)
+    KERNEL(name##_many, kind, bits, 0)                                                             \
+    KERNEL(name##_one, kind, bits, 1)                                                              \
+    KERNEL(name##_two, kind, bits, 2)                                                              \
+    static qb_work *const name##_kernels[] = {name##_many, name##_one, name##_two};
 
 KERNELS(int2, NARROW, 2)
 KERNELS(int3, NARROW, 3)
@@ -184,10 +232,9 @@ KERNELS(int8, WIDE, 8)
 KERNELS(table, TABLE, 4)
 
 void MULTIPLY(qb_block *block, int64_t first, int64_t last) {
-    static qb_work *const kernels[9][2] = {
-        [0] = {table_row, table_rows}, [2] = {int2_row, int2_rows}, [3] = {int3_row, int3_rows},
-        [4] = {int4_row, int4_rows},   [8] = {int8_row, int8_rows},
-    };
+    static qb_work *const *const by_bits[] = {
+        [2] = int2_kernels, [3] = int3_kernels, [4] = int4_kernels, [8] = int8_kernels};
     const qb_weight *weight = block->weight;
-    kernels[weight->kind == TABLE ? 0 : weight->shape.bits][block->rows > 1](block, first, last);
+    qb_work *const *kernels = weight->kind == TABLE ? table_kernels : by_bits[weight->shape.bits];
+    kernels[block->rows <= 2 ? block->rows : 0](block, first, last);
 }

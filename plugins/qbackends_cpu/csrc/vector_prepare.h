@@ -32,63 +32,77 @@ INLINE void keep_only(floats values[CHUNK_VECTORS], int64_t first, int64_t last)
     }
 }
 
-/* NARROW: word j holds quad j's inputs, and `sums` holds the negated sums of the first two runs
- * and of the last two, an int16 each. WIDE: words j and 8 + j hold them, and `sums` their sum. */
-INLINE void round_step(qb_step *step, qb_kind kind, const floats values[CHUNK_VECTORS],
-                       float peak) {
-    float factor = qb_grid(kind, peak, &step->scale);
+/* Word j gets quad j's inputs; words j and 8 + j if they are WIDE. Returns sums of the inputs. */
+INLINE words round_chunk(qb_step *step, qb_kind kind, const floats values[CHUNK_VECTORS],
+                         float factor) {
     words sums = {0};
     UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
         words q[4], out[2];
         UNROLL for (int run = 0; run < 4; run++)
             q[run] = nearest(values[run * RUN_VECTORS + v] * factor);
+        sums += q[0] + q[1] + q[2] + q[3];
         if (kind == NARROW) {
             out[0] = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | q[3] << 24;
-            sums -= q[0] + q[1] + ((q[2] + q[3]) << 16);
         } else {
             wide_words(q, out);
-            memcpy(step->values + 8 + v * LANES, &out[1], sizeof(words));
-            sums += q[0] + q[1] + q[2] + q[3];
+            store_words(step->values + 8 + v * LANES, out[1]);
         }
-        memcpy(step->values + v * LANES, &out[0], sizeof(words));
+        store_words(step->values + v * LANES, out[0]);
     }
-    /* A negative low half has borrowed 1 from the high half: give it back. */
-    step->sums = kind == NARROW ? (total(sums) + 0x8000) ^ 0x8000 : total(sums);
+    return sums;
+}
+
+INLINE void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, const uint8_t *x,
+                         int64_t inputs, qb_dtype dtype, float gain) {
+    floats values[SPAN][CHUNK_VECTORS];
+    uint32_t peaks[SPAN], peak = 0;
+    for (int64_t i = 0; i < span->count; i++) {
+        const int64_t base = (span->first + i) * CHUNK;
+        load_chunk(values[i], x, base, inputs, dtype);
+        if (gain != 1) {
+            UNROLL for (int v = 0; v < CHUNK_VECTORS; v++)
+                values[i][v] = gain == 0 ? (floats){0} : values[i][v] * gain;
+        }
+        peaks[i] = largest(magnitudes(values[i]));
+        peak = peaks[i] > peak ? peaks[i] : peak;
+        if (base < span->start || base + CHUNK > span->end)
+            keep_only(values[i], span->start - base, span->end - base);
+    }
+    qb_header *header = (qb_header *)to;
+    const float factor = qb_grid(kind, qb_from_bits(peak), &header->scale);
+    words sums = {0};
+    for (int64_t i = 0; i < span->count; i++) {
+        qb_step *step = qb_step_at(to, kind, i);
+        if (kind == NARROW) {
+            uint32_t multiplier = (uint32_t)qb_multiplier(qb_from_bits(peaks[i]) * factor);
+            step->multiplier = multiplier * 0x10001;
+            sums += round_chunk(step, NARROW, values[i], factor / (float)multiplier) * multiplier;
+        } else if (kind == WIDE) {
+            sums += round_chunk(step, WIDE, values[i], factor);
+        } else {
+            UNROLL for (int v = 0; v < CHUNK_VECTORS; v++)
+                store_words(step->values + v * LANES, (words)values[i][v]);
+        }
+    }
+    header->minus_sum = -total(sums);
 }
 
 INLINE void prepare_row(qb_block *block, int64_t row, qb_dtype dtype) {
     const qb_shape *shape = &block->weight->shape;
     const qb_kind kind = block->weight->kind;
-    const int64_t inputs = shape->inputs, stride = block->rows * qb_step_bytes(kind);
-    const uint8_t *x = block->x + row * inputs * qb_size(dtype);
-    floats values[CHUNK_VECTORS];
-    words row_peak = {0};
-    for (int64_t base = 0; base < inputs; base += CHUNK) {
-        load_chunk(values, x, base, inputs, dtype);
-        row_peak = larger(row_peak, magnitudes(values));
+    const uint8_t *x = block->x + row * shape->inputs * qb_size(dtype);
+    words peak = {0};
+    for (int64_t base = 0; base < shape->inputs; base += CHUNK) {
+        floats values[CHUNK_VECTORS];
+        load_chunk(values, x, base, shape->inputs, dtype);
+        peak = larger(peak, magnitudes(values));
     }
-    const float gain = qb_gain(largest(row_peak), &block->restore[row]);
-    int64_t at = row * qb_step_bytes(kind);
-    for (int64_t start = 0; start < inputs; start += shape->group_size) {
-        int64_t end = qb_group_end(shape, start);
-        for (int64_t base = start / CHUNK * CHUNK; base < end; base += CHUNK, at += stride) {
-            qb_step *step = (qb_step *)(block->steps + at);
-            load_chunk(values, x, base, inputs, dtype);
-            if (gain != 1) {
-                UNROLL for (int v = 0; v < CHUNK_VECTORS; v++)
-                    values[v] = gain == 0 ? (floats){0} : values[v] * gain;
-            }
-            words peak = magnitudes(values);
-            if (base < start || base + CHUNK > end) keep_only(values, start - base, end - base);
-            if (kind == TABLE) {
-                UNROLL for (int v = 0; v < CHUNK_VECTORS; v++)
-                    memcpy(step->values + v * LANES, &values[v], sizeof(floats));
-            } else if (kind == NARROW) {
-                round_step(step, NARROW, values, qb_from_bits(largest(peak)));
-            } else {
-                round_step(step, WIDE, values, qb_from_bits(largest(peak)));
-            }
-        }
+    const float gain = qb_gain(largest(peak), &block->restore[row]);
+    uint8_t *spans = block->spans;
+    EACH_SPAN(span, shape) {
+        const int64_t bytes = qb_span_bytes(kind, span.count);
+        prepare_span(spans + row * bytes, kind, &span, x, shape->inputs, dtype, gain);
+        spans += block->rows * bytes;
     }
 }
 

@@ -7,18 +7,15 @@
 
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 
-/* The even bytes and the odd bytes, as int16 with the zero point taken off. */
-INLINE void wide_operands(words quad, words zeros, words out[2]) {
-    out[0] = (words)(((shorts)quad & 255) - (shorts)zeros);
-    out[1] = (words)(((shorts)quad >> 8) - (shorts)zeros);
+/* WIDE multiplies int16 pairs: a quad's even bytes, then its odd bytes. */
+#define WIDE_OFFSET 0
+
+INLINE void wide_operands(words quad, words out[2]) {
+    out[0] = (words)((shorts)quad & 255);
+    out[1] = (words)((shorts)quad >> 8);
 }
 
 INLINE void wide_words(const words q[4], words out[2]) {
     out[0] = (q[0] & 0xffff) | q[2] << 16;
     out[1] = (q[1] & 0xffff) | q[3] << 16;
-}
-
-INLINE words wide_turn(words dot, words zeros, uint32_t sums) {
-    (void)zeros, (void)sums;
-    return dot;
 }

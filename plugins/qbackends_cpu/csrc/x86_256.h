@@ -1,5 +1,6 @@
 /* What AVX2 and AVX-VNNI share. */
 #define LANES 8
+#define REGISTERS 16
 #include "x86.h"
 
 INLINE floats load_halves(const void *from) {
