@@ -172,11 +172,7 @@ def _warn_if_idle(done: list[Target], plan: Plan, scheme: SchemeRequest, calibra
 
 def _mark(model: nn.Module) -> None:
     """Tell transformers, so that ``save_pretrained`` never passes these weights off as float."""
-    if (
-        False
-        and "transformers" in sys.modules
-        and any(isinstance(m, Linear) for m in model.modules())
-    ):
+    if "transformers.modeling_utils" in sys.modules:
         from .integrations.transformers import mark
 
         mark(model)

@@ -9,13 +9,17 @@ import typer
 from .. import __version__
 from ..errors import Error, QuantWarning
 from .conformance import conformance
+from .convert import convert
 from .doctor import doctor
+from .eval import evaluate
 from .generate import generate
+from .inspect import inspect
+from .quantize import quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(doctor)
-app.command()(conformance)
+for command in (generate, doctor, conformance, quantize, inspect, convert):
+    app.command()(command)
+app.command("eval")(evaluate)
 
 _EXTRAS = {"transformers": "transformers", "pytest": "conformance", "hypothesis": "conformance"}
 

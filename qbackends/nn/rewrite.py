@@ -49,7 +49,7 @@ def requantize(
         outcome += " The rounding error is still over half of the change, so much of it is lost."
     warnings.warn(
         f"A change to a quantized weight was too small for {old.scheme} to hold.{outcome} To keep "
-        "an adapter exactly, leave it unmerged, or merge it into the float model and then quantize.",
+        "an adapter exactly, leave it unmerged, or merge it into the float model first.",
         QuantWarning,
         stacklevel=2,
     )

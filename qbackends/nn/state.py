@@ -1,8 +1,8 @@
 """A quantized weight as ``state_dict`` entries. These keys are a released format.
 
 ``weight`` is a 1-D int32 header: version, inputs, bits, group size (0 for a row), symmetric,
-code book, act-order. It stands where a float model expects a matrix, so that loading these entries into an
-unquantized model raises. ``packed``, ``scales``, ``zeros`` and ``perm`` are QuantWeight's.
+code book, act-order. It stands where a float model expects a matrix, so that loading these entries
+into an unquantized model raises. ``packed``, ``scales``, ``zeros`` and ``perm`` are QuantWeight's.
 """
 
 from collections.abc import Mapping

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference checkpoints and texts that may lie beside the clone."""
-    path = Path(__file__).resolve().parents[2] / "shared"
+    path = Path(__file__).resolve().parents[1] / "shared"
     if not (path / "checkpoints").is_dir():
         pytest.skip("the reference checkpoints and texts are not beside this clone")
     return path

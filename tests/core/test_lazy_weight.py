@@ -1,0 +1,127 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qbackends
+from helpers import distance
+from qbackends import Linear
+
+
+@pytest.fixture
+def layer():
+    return Linear.from_float(nn.Linear(64, 8), "int4-g32")
+
+
+def test_shape_dtype_and_device_do_not_dequantize(layer, monkeypatch):
+    monkeypatch.delattr(qbackends.QuantWeight, "dequantize")
+    weight = layer.weight
+    assert (weight.shape, weight.dtype, weight.device.type) == ((8, 64), torch.float32, "cpu")
+    assert weight.data.T[1:].shape == (63, 8)
+    assert isinstance(layer, nn.Linear)
+    assert isinstance(weight, nn.Parameter)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda w: w + 0,
+        lambda w: w.T.reshape(-1)[5:9].clone(),
+        lambda w: w.to(torch.float16),
+        lambda w: torch.cat(w.chunk(2)[::-1]),
+        lambda w: w[torch.tensor([3, 1])],
+        lambda w: torch.tensor(w.tolist()),
+        lambda w: torch.tensor(w.numpy()),
+        lambda w: torch.ones(2, 64) @ w.t(),
+        copy.deepcopy,
+    ],
+)
+def test_reading_gives_the_dequantized_weight(layer, read, mode):
+    with mode():
+        assert torch.equal(read(layer.weight), read(layer.dequantize()))
+
+
+def add_through_data(module):
+    module.weight.data += 1
+
+
+def assign_data(module):
+    module.weight.data = torch.full((8, 64), 2.0)
+
+
+def assign(module):
+    module.weight = nn.Parameter(torch.full((8, 64), 2.0))
+
+
+def set_a_row(module):
+    module.weight[2] = 1
+
+
+def swap_and_restore(module):
+    old = module.weight.data
+    assign_data(module)
+    module.weight.data = old * 3
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        add_through_data,
+        assign_data,
+        assign,
+        set_a_row,
+        swap_and_restore,
+        lambda m: m.weight.copy_(torch.ones(8, 64)),
+        lambda m: m.weight.detach().T[:32].mul_(4),
+        lambda m: m.weight.view(-1).split(64)[1].fill_(1),
+        lambda m: torch.neg(m.weight, out=m.weight),
+        lambda m: nn.init.constant_(m.weight, 3),
+        lambda m: m.load_state_dict({"weight": torch.ones(8, 64), "bias": torch.ones(8)}),
+    ],
+)
+def test_a_write_does_what_it_does_to_a_float_layer(layer, write, mode):
+    twin = nn.Linear(64, 8)
+    twin.weight.data = layer.dequantize()
+    before = layer.dequantize()
+    with mode():
+        write(twin)
+        write(layer)
+    assert distance(layer.dequantize() - before, twin.weight - before) < 0.2
+    assert str(layer.scheme) == "int4-g32"
+
+
+def test_a_change_too_small_for_the_scheme_widens_it(layer):
+    before, change = layer.dequantize(), torch.randn(8, 64) * 0.002
+    with pytest.warns(qbackends.QuantWarning, match="too small for int4-g32.*now use int8"):
+        layer.weight.data += change
+    assert distance(layer.dequantize() - before, change) < 0.2
+    with pytest.warns(qbackends.QuantWarning, match="much of it is lost"):
+        layer.weight.data += change / 1000
+
+
+def test_assigning_its_own_weight_does_nothing(layer):
+    kernel = layer.kernel
+    layer.weight = layer.weight
+    layer.weight.data = layer.weight.data
+    layer.weight.mul_(1)
+    assert layer.kernel is kernel
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda m: setattr(m, "weight", torch.ones(9, 64)), r"cannot become \[9, 64\]"),
+        (lambda m: m.weight.fill_(torch.nan), "NaN"),
+        (lambda m: m.weight.t_(), "change shape"),
+        (lambda m: m.weight.requires_grad_(), "cannot be trained"),
+        (lambda m: m.weight.numpy().fill(0), "read-only"),
+    ],
+)
+def test_a_write_that_cannot_be_kept_raises(layer, write, message):
+    before = layer.dequantize()
+    with pytest.raises(ValueError, match=message):
+        write(layer)
+    assert torch.equal(layer.dequantize(), before)

@@ -1,0 +1,94 @@
+"""Small models and backends that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+import transformers
+
+import qbackends
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BACKENDS = ["reference", "cpu"]
+
+
+def tiny(family="llama", **changes):
+    """A seeded two-block causal model with random weights."""
+    settings = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 96,
+        "initializer_range": 0.08,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def token_ids(batch=2, length=7):
+    return torch.randint(3, 96, (batch, length), generator=torch.Generator().manual_seed(1))
+
+
+def logits(model, ids=None):
+    with torch.no_grad():
+        return model(token_ids() if ids is None else ids).logits
+
+
+def distance(result, expected):
+    """The relative error in the Frobenius norm."""
+    result, expected = result.detach().double(), expected.detach().double()
+    return float((result - expected).norm() / expected.norm())
+
+
+def layers(model):
+    return {n: m for n, m in model.named_modules() if isinstance(m, qbackends.Linear)}
+
+
+def run_python(*arguments, path=None, **environment):
+    """Run Python in a new process, with a folder added to its import path."""
+    if path is not None:
+        inherited = filter(None, [os.environ.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join([str(path), *inherited])
+    command = [sys.executable, *(textwrap.dedent(str(argument)) for argument in arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def install_plugin(folder, name, source):
+    """Make ``folder`` hold an installed distribution whose entry point is ``source``."""
+    (folder / f"plugin_{name}.py").write_text(textwrap.dedent(source))
+    info = folder / f"plugin_{name}-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin-{name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[qbackends]\n{name} = plugin_{name}\n")
+
+
+class Minimal(qbackends.QuantLinear):
+    """The smallest plugin."""
+
+    name = "minimal"
+
+    def matmul(self, x):
+        return (x.float() @ self.unpack().dequantize().T).to(x.dtype)
+
+
+def breakable(base=Minimal):
+    """A backend that raises its ``error`` attribute once that is set."""
+
+    class Breakable(base):
+        name = "breakable"
+        error = None
+
+        def matmul(self, x):
+            if self.error is not None:
+                raise self.error
+            return super().matmul(x)
+
+    return Breakable
