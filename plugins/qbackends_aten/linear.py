@@ -13,7 +13,7 @@ import qbackends
 from . import nibbles, support
 
 # torch's kernels dequantize again for every few rows. Beyond these counts, doing so once wins.
-_CPU_ROWS = {4: 48, 8: 64}
+_CPU_ROWS = 64
 _ACCELERATOR_ROWS = {4: 256, 8: 16}
 
 
@@ -74,7 +74,7 @@ class AtenLinear(qbackends.QuantLinear):
 
     def matmul(self, x: Tensor) -> Tensor:
         spec, aten = self.spec, torch.ops.aten
-        if len(x) > (_CPU_ROWS if x.is_cpu else _ACCELERATOR_ROWS)[spec.scheme.bits]:
+        if len(x) > (_CPU_ROWS if x.is_cpu else _ACCELERATOR_ROWS[spec.scheme.bits]):
             return self._through_floats(x)
         if x.data_ptr() % 64:  # torch's kernels use aligned loads, and do not check
             x = x.clone()
@@ -110,9 +110,8 @@ class AtenLinear(qbackends.QuantLinear):
         width = self.spec.in_features
         size = self.spec.scheme.group_width(width)
         codes = self._codes(rows)
-        values = (pad(codes, (0, -width % size)) if width % size else codes).unflatten(
-            1, (-1, size)
-        )
+        codes = pad(codes, (0, -width % size)) if width % size else codes
+        values = codes.float().unflatten(1, (-1, size))
         values -= 8 if self.zeros is None else self.zeros[rows].float().unsqueeze(2)
         return values.mul_(scales.unsqueeze(2)).flatten(1)[:, :width].contiguous()
 

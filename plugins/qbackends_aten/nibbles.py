@@ -28,16 +28,16 @@ def pack(codes: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, width: int, rows: slice | Tensor) -> Tensor:
-    """The codes, as new float32 [rows, width]. A slice must begin at the start of a tile."""
+    """uint8 [rows, width]. A slice must begin at the start of a tile."""
     tiles = _tiles(packed, width)
     places = positions(width, packed.device)
     if isinstance(rows, slice):
         nibbles = _nibbles(tiles[rows.start // TILE : -(-rows.stop // TILE)])
-        codes = nibbles.float().index_select(1, places.view(-1))  # quick for float32 alone
+        codes = nibbles.gather(1, places.view(1, -1).expand(len(nibbles), -1))
         return codes.view(-1, width)[: rows.stop - rows.start]
     places, size = places[rows % TILE], tiles.shape[1]
     pairs = tiles[(rows // TILE).unsqueeze(1), places % size]
-    return torch.where(places < size, pairs & 15, pairs >> 4).float()
+    return torch.where(places < size, pairs & 15, pairs >> 4)
 
 
 @functools.cache

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from importlib import metadata
 from typing import Any, ClassVar
 
 import torch
@@ -89,12 +88,13 @@ class TritonLinear(qbackends.QuantLinear):
 
     @classmethod
     def describe(cls) -> str:
-        try:
-            version = sys.modules["triton"].__version__
-        except (KeyError, AttributeError):
-            version = next((found.version for found in metadata.distributions(name="triton")), None)
-        text = f"Triton {version or 'not installed'}"
+        text = toolchain.triton_problem() or f"Triton {sys.modules['triton'].__version__}"
         return text + ", interpreted" * cls.interpreted + f", {cls.card} tiles" * bool(cls.card)
+
+    @classmethod
+    def variants(cls) -> Sequence[str]:
+        # Any card can run the path of those without tensor cores.
+        return ("card=sm_75",) if torch.cuda.is_available() and not cls.interpreted else ()
 
     @classmethod
     def compile_targets(cls) -> Sequence[str]:
@@ -125,18 +125,19 @@ def _device_problem(device: torch.device) -> str | None:
         return "TRITON_INTERPRET is set, which is for CPU tensors; unset it to run on a GPU"
     if not interpreting and not (device.type == "cuda" and torch.cuda.is_available()):
         reason = "it needs a CUDA or ROCm GPU (or TRITON_INTERPRET=1, to test it on the CPU)"
-        # Someone who asks why there is no GPU backend needs the whole list, not its first item.
-        lacking = toolchain.missing_tools()
-        if device.type == "cuda" or not torch.cuda.is_available():
-            lacking = [*filter(None, [toolchain.triton_problem()]), *lacking]
+        # Where torch sees no GPU, one of these may be the cause, or the next obstacle.
+        lacking = [] if torch.cuda.is_available() else toolchain.missing_tools()
         return reason + ". Also, " * bool(lacking) + "; and ".join(lacking)
-    if problem := toolchain.triton_problem():
+    problem = toolchain.triton_problem()
+    if not interpreting:
+        problem = problem or toolchain.card_problem(device) or toolchain.driver_problem()
+    if problem:
         return problem
     from . import kernels
 
     if bool(kernels.INTERPRETED) != interpreting:
         return "TRITON_INTERPRET changed after the kernels were loaded; set it before Python starts"
-    return None if interpreting else toolchain.card_problem(device) or toolchain.driver_problem()
+    return None
 
 
 def _layer_problem(spec: qbackends.LayerSpec) -> str | None:

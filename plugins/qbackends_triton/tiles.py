@@ -185,7 +185,8 @@ def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:
 
 def _gemv(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
     # Four outputs to a thread halve the work on the inputs, where their scales leave room.
-    roomy = layout.runs * (1 + layout.fine) <= 2 and dtype.itemsize * layout.planes <= 8
+    scales = layout.runs * (1 + layout.fine)
+    roomy = scales <= (1 if rows == 4 else 2) and dtype.itemsize * layout.planes <= 8
     outputs = 32 if roomy else 16
     # A multiprocessor has registers for 256 to 384 of these threads. Where there are enough
     # programs, they are halved, so that one starts or ends while another streams.
@@ -212,7 +213,10 @@ def _mma(card: Card, layout: Layout, dtype: torch.dtype, rows: int) -> Variant:
         # fence and a wait for each plane, which so few rows do not repay.
         warps = 2
     stage = outputs * (2 * layout.plane + 4 * layout.runs) + rows * layout.chunk * dtype.itemsize
-    stages = max(2, min(4, card.shared // 2 // stage)) if card.nvidia else 1
+    # Registers allow one program of 8 warps on a multiprocessor, and at least two smaller ones.
+    buffers = card.shared * 4 // 5 // (1 if warps == 8 else 2) // stage
+    spare = card.target not in ("sm_90", "sm_100")  # mma.sync's last stage is in registers
+    stages = max(2, min(4, buffers + spare)) if card.nvidia else 1
     return Variant("mma", dtype, layout, warps, outputs, rows, stages=stages)
 
 

@@ -6,11 +6,12 @@ Triton itself finds these out at the first launch, which would be in a user's fi
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -56,8 +57,10 @@ def card_problem(device: torch.device) -> str | None:
 
 
 def missing_tools() -> list[str]:
-    """What is lacking to build Triton's launcher. This builds nothing and needs no GPU."""
+    """What is lacking to build Triton's launcher. This needs no GPU, and imports nothing."""
     problems = []
+    if sys.modules.get("triton") is None and importlib.util.find_spec("triton") is None:
+        problems.append(f"Triton is not installed; {_INSTALL}")
     if not torch.version.hip and not _finds_libcuda():
         problems.append(
             "libcuda.so.1 was not found; install the NVIDIA driver (in Docker, pass --gpus all), "
@@ -103,11 +106,14 @@ def card_of(device: torch.device) -> Card:
 
 def _finds_libcuda() -> bool:
     """Look where Triton looks. Its own search is cached, and trusts TRITON_LIBCUDA_PATH blindly."""
-    folders = [os.environ.get("TRITON_LIBCUDA_PATH", "")]
-    if not folders[0]:
-        folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    if any(folder and Path(folder, "libcuda.so.1").exists() for folder in folders):
-        return True
+    if folder := os.environ.get("TRITON_LIBCUDA_PATH"):
+        return Path(folder, "libcuda.so.1").exists()
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return any(Path(folder, "libcuda.so.1").exists() for folder in folders) or _linker_has_libcuda()
+
+
+@functools.cache
+def _linker_has_libcuda() -> bool:
     try:
         listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, check=False).stdout
     except OSError:

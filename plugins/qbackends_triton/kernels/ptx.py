@@ -10,7 +10,7 @@ import triton
 def offset(shift: int, bits: int, bfloat: bool) -> int:
     """What the masking step of ``center`` adds to the codes that lie at bit ``shift``."""
     if bfloat:
-        return 0 if bits == 8 else 128
+        return -128 if bits == 8 else 128
     return 1024 >> shift % 8
 
 

@@ -1,0 +1,59 @@
+"""The interpreter cannot run inline PTX, so its four kinds of instruction are evaluated here."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+
+def evaluate(text, dtype, inputs):
+    """Run PTX on registers that are int32 tensors, and return $0."""
+    registers = dict(inputs)
+
+    def read(name):
+        if name in registers:
+            return registers[name]
+        return torch.tensor([int(name, 0)]).int()
+
+    for statement in filter(str.strip, text.strip("{} ").split(";")):
+        opcode, target, *sources = statement.replace(",", " ").split()
+        if opcode == ".reg":
+            continue
+        values = [read(source) for source in sources]
+        if opcode == "mov.b32":
+            (result,) = values
+        elif opcode == "shr.b32":
+            result = ((values[0].long() & 0xFFFFFFFF) >> values[1]).int()
+        elif opcode == "lop3.b32":
+            a, b, c, table = values
+            result = torch.zeros_like(a)
+            for row in range(8):
+                if int(table) >> row & 1:
+                    result |= (
+                        (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+                    )
+        else:
+            assert opcode == ("fma.rn.f16x2" if dtype == torch.float16 else "fma.rn.bf16x2")
+            a, b, c = (value.view(dtype).view(-1, 2).double() for value in values)
+            result = (a * b + c).to(dtype).view(torch.int32).flatten()
+        registers[target] = result
+    return registers["$0"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_every_element_gives_exactly_code_minus_zero(bits, dtype):
+    from qbackends_triton.kernels import ptx
+
+    every = torch.arange(1 << 16)
+    elements = torch.stack([every, torch.randperm(1 << 16)], dim=1).short()
+    zeros = torch.randint(1 << bits, elements.shape)
+    for shift in range(0, 16, bits):
+        kind = (shift, bits, dtype == torch.bfloat16)
+        origins = (-ptx.offset.fn(*kind) - zeros).to(dtype)
+        inputs = {"$1": elements, "$2": origins}
+        inputs = {name: pairs.view(torch.int32).flatten() for name, pairs in inputs.items()}
+        result = evaluate(ptx.center.fn(*kind), dtype, inputs).view(dtype).view(-1, 2)
+        assert torch.equal(
+            result.double(), ((elements >> shift & (1 << bits) - 1) - zeros).double()
+        )
