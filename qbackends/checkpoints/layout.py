@@ -33,6 +33,7 @@ class Layout:
         stored: the tensors and quantized layers, a layer under the name of its ``.weight``.
         origins: for each name in the model's state dict, its route and its name in that route.
         ties: for each name that shares its tensor, all the names of that tensor.
+        dropped: weights that the model's class says to pass over.
         absent: constants that the model computes, and does not store.
         inputs: the inputs that the model gives each quantized layer.
         outputs: the rows of each quantized layer.
@@ -48,6 +49,7 @@ class Layout:
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.origins: dict[str, tuple[Route, str]] = {}
         self.ties: dict[str, list[str]] = {}
+        self.dropped: list[str] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
         is_ours = checkpoint.format is native.FORMAT
@@ -158,7 +160,7 @@ class Layout:
         entries = self.entries(route.keys)
         # Among many experts, the one to name is the one with a shape of its own.
         shapes = [entry.shape for entry in entries]
-        shown = sorted(reversed(entries), key=lambda entry: shapes.count(entry.shape))[:8]
+        shown = sorted(entries[::-1], key=lambda entry: shapes.count(entry.shape))[:8]
         if lacking := [part for part in route.needs if part not in route.sources]:
             cause += f"; {', '.join(lacking)} is missing"
         return CheckpointError(
@@ -220,11 +222,13 @@ class Layout:
             return True
         if key.endswith(".bias") and key.removesuffix(".bias") in self.checkpoint.layers:
             return not entry.read().to(torch.complex64).any()
-        return self._is_ignored(key) or any(key == name for name, _ in self.model.named_buffers())
+        return any(key == name for name, _ in self.model.named_buffers()) or self._is_ignored(key)
 
     def _is_ignored(self, key: str) -> bool:
         patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        return any(re.search(pattern, key) for pattern in patterns)
+        if ignored := any(re.search(pattern, key) for pattern in patterns):
+            self.dropped.append(key)
+        return ignored
 
     def _refuse(self, missing: list[str], surplus: list[str]) -> None:
         problems, model = [], type(self.model).__name__

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, WeightError
 from ..formats import Format, Settings, Tensors
 from ..formats.base import take, take_scales
 from ..nn import state
@@ -30,7 +30,12 @@ def _check(settings: Settings) -> None:
 
 def _decode(tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
     take_scales(tensors, "scales", None, None)
-    return state.read(tensors)
+    try:
+        return state.read(tensors)
+    except WeightError as error:
+        cause = str(error).partition(": ")[2] or str(error)
+        lost = "'zeros' is missing: " * ("zero points" in cause and "zeros" not in tensors)
+        raise CheckpointError(lost + cause) from None
 
 
 FORMAT = Format(

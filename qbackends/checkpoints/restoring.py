@@ -19,7 +19,7 @@ from ..weight import QuantWeight
 from .source import Rows, Source
 from .stored import dotted
 
-_UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was dequantized"
+UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was dequantized"
 
 
 def restore(source: Source, selector: Selector) -> None:
@@ -44,14 +44,14 @@ def restore(source: Source, selector: Selector) -> None:
         elif floats.obstacle(module) is None:
             new = _linear(source, names[0], module, selector, module in heads or bool(tied))
         if new is None:
-            surgery.keep_float(module, _UNPACKED)
+            surgery.keep_float(module, UNPACKED)
             continue
         new = surgery.replace(model, names, new)
         for table in tied if isinstance(new, Linear) else ():
             surgery.tie(model, quantized[table], new)  # type: ignore[arg-type]
             tables.remove(table)
     for table in tables:
-        surgery.keep_float(table, _UNPACKED)
+        surgery.keep_float(table, UNPACKED)
 
 
 def _linear(

@@ -54,6 +54,19 @@ class Route:
         return self.convert({part: list(map(read, keys)) for part, keys in self.sources.items()})
 
 
+def row_numbers(index: int, count: int) -> Tensor:
+    """Numbers for the ``count`` rows of the matrix ``index``, which no other matrix's rows have."""
+    return (index << 32) + torch.arange(count, device="cpu")
+
+
+def untrace(numbers: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
+    """The matrices and rows that ``numbers`` name, and their order if it is not that one."""
+    numbers, order = numbers.sort()
+    indices = numbers >> 32
+    pieces = [(i, numbers[indices == i] & 0xFFFFFFFF) for i in indices.unique().tolist()]
+    return pieces, None if bool((order.diff() > 0).all()) else order.argsort()
+
+
 def tracer(numbers: Tensor) -> Tensor:
     """Row numbers [..., rows] -> a matrix [..., rows, 4] that tells every element from the rest."""
     return numbers.unsqueeze(-1) * _COLUMNS + torch.arange(_COLUMNS, device="cpu")
@@ -141,11 +154,11 @@ class _Router:
         """Experts stored one by one, for a model that transformers stores in 3-D."""
         match = _EXPERT.fullmatch(key)
         if match and is_experts(experts := self.modules.get(match[1])):  # type: ignore[arg-type]
-            path, _, part, kind = match.groups()
+            path, index, part, kind = match.groups()
             split = experts.has_gate and part in _PARTS["gate_up_proj"]  # type: ignore[union-attr]
             target = f"{path}.{'gate_up_proj' if split else part}{'_bias' * (kind == 'bias')}"
             if target in self.state:
-                yield Route(target, partial(_stack, experts, target)), f"*.{part}"
+                yield Route(target, partial(_stack, experts, target)), f"{index}.{part}"
 
     def _as_part(self, key: str) -> Iterable[tuple[Route, str]]:
         """One of the halves that a tool cut a layer into, or a numbered part of a Joined."""
@@ -169,8 +182,23 @@ class _Router:
 
 
 def _stack(experts: Any, target: str, parts: Parts) -> dict[str, Tensor]:
-    stacks = [torch.stack(parts[part]) for part in sorted(parts)]  # the gate sorts first
-    whole = torch.stack(stacks, dim=1 if experts.is_concatenated else 2).flatten(1, 2)
+    path, _, name = target.rpartition(".")
+    projection, left = name.removesuffix("_bias"), dict(parts)
+
+    def take(part: str) -> Tensor:
+        if part not in left:
+            raise LookupError(f"'{path}.{part}' is missing")
+        return left.pop(part)[0]
+
+    def expert(index: int) -> Tensor:
+        if projection != "gate_up_proj" or f"{index}.{projection}" in left:
+            return take(f"{index}.{projection}")
+        halves = [take(f"{index}.{half}") for half in _PARTS[projection]]
+        return torch.stack(halves, dim=0 if experts.is_concatenated else 1).flatten(0, 1)
+
+    whole = torch.stack([expert(index) for index in range(len(experts.down_proj))])
+    if left:
+        raise LookupError(f"'{path}.{next(iter(left))}' is surplus")
     return {target: whole.mT if experts.is_transposed and whole.ndim == 3 else whole}
 
 

@@ -87,6 +87,9 @@ def _tidy(values: dict[str, Any], config_class: type | None) -> dict[str, Any]:
             value = unquoted(value)
         if isinstance(value, str) and key.endswith(("dtype", "_act", "_function", "rope_type")):
             value = value.strip().lower()
+        kind = kind or (
+            "int" if key.endswith(("_id", "_length", "_tokens", "top_k", "beams")) else ""
+        )
         if type(value) is float and value.is_integer() and "int" in kind and "float" not in kind:
             value = int(value)
         if type(value) is int and "float" in kind and "int" not in kind:

@@ -20,7 +20,7 @@ from ..weight import QuantWeight
 from . import skeleton
 from .files import Entry
 from .layout import Layout
-from .routes import Route, is_transposed, traced_rows, tracer
+from .routes import Route, is_transposed, row_numbers, traced_rows, tracer, untrace
 from .stored import Checkpoint, Layer, dotted, files_of
 
 _CHUNK = 1 << 21
@@ -79,7 +79,10 @@ class Source:
                 f"{file} is missing, or has no 'model_type'. Pass the float model's folder or hub "
                 "id as config=, or an instance of the model as model=."
             )
-        config = skeleton.make_config(self.checkpoint.config, file)
+        config = copy.deepcopy(self.checkpoint.given_config)
+        if config is None or not (wanted or type(config).__module__.startswith("transformers.")):
+            config = skeleton.make_config(self.checkpoint.config, file)
+        vars(config).pop("quantization_config", None)
         config.name_or_path = str(self.checkpoint.folder)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]
@@ -172,14 +175,15 @@ class Source:
         traced = self._traced(route).get(name)
         if traced is None or traced.ndim != (1 if expert is None else 2):
             return None
-        numbers, order = (traced if expert is None else traced[expert]).sort()
-        keys, parts = route.keys, []
-        for index in (numbers >> 32).unique().tolist():
-            rows = numbers[numbers >> 32 == index] & 0xFFFFFFFF
-            item = self.layout.stored[keys[index]]
-            part = self._decode(keys[index]) if isinstance(item, Layer) else item.read()
-            parts.append(part.select(rows) if isinstance(part, QuantWeight) else part[rows])
-        return Rows(parts, None if bool((order.diff() > 0).all()) else order.argsort())
+        pieces, order = untrace(traced if expert is None else traced[expert])
+        keys = route.keys
+        parts = [
+            self._decode(keys[index]).select(rows)
+            if keys[index] in self.layout.inputs
+            else self._read_stored(keys[index])[rows]
+            for index, rows in pieces
+        ]
+        return Rows(parts, order)
 
     def error(self, key: str, cause: str) -> CheckpointError:
         """An error about the stored tensors behind ``key``."""
@@ -223,13 +227,13 @@ class Source:
         return route.run(self._read_stored)
 
     def _trace(self, route: Route) -> dict[str, Tensor]:
-        """For each row of each result, its source's index in the high half, its row in the low."""
-        index = {key: number << 32 for number, key in enumerate(route.keys)}
+        """The ``row_numbers`` of each result that is made of whole stored rows."""
+        index = {key: number for number, key in enumerate(route.keys)}
 
         def stand_in(key: str) -> Tensor:
             item = self.layout.stored[key]
             count, _ = (self.layout.outputs[key], 0) if isinstance(item, Layer) else item.shape
-            return tracer(index[key] + torch.arange(count, device="cpu"))
+            return tracer(row_numbers(index[key], count))
 
         try:
             results = route.run(stand_in)

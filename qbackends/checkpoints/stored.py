@@ -102,6 +102,7 @@ class Checkpoint:
 
     Attributes:
         config: the model's config, less its quantization settings.
+        given_config: the caller's config object, if there was one.
         format: None for a float checkpoint.
         layers: the quantized layers, by name.
         floats: every other tensor, by name.
@@ -118,8 +119,15 @@ class Checkpoint:
     ) -> None:
         self.folder, named = locate(path, revision)
         self.notes: list[str] = []
-        self.config_file, self.config = _read_config(self.folder, config)
+        self.config_file = self.folder / "config.json"
+        self.config = read_json(self.config_file) if self.config_file.exists() else {}
         self.settings = Settings(self._take_settings(), self.note)
+        self.given_config = config if hasattr(config, "to_dict") else None
+        if config is not None:
+            if self.given_config is None:
+                self.config_file = locate_config(config)
+            self.config = config.to_dict() if self.given_config else read_json(self.config_file)
+            self.settings = Settings(self._take_settings() | dict(self.settings.values), self.note)
         with self._blame_settings():
             labelled = _labelled(self.settings)
             if labelled is not None:
@@ -247,21 +255,16 @@ def _model_type(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def format_named(name: str) -> Format | None:
+    name = name.strip().lower()
+    return FORMATS.get(_ALIASES.get(name, name))
+
+
 def _labelled(settings: Settings) -> Format | None:
     method = settings.typed(str, "quant_method", "method")
-    if method is not None and _ALIASES.get(method, method) not in FORMATS:
+    if method is not None and format_named(method) is None:
         raise CheckpointError(
             f"its format ('quant_method') is {method!r}, which is unknown; we read "
             + ", ".join(FORMATS)
         )
-    return None if method is None else FORMATS[_ALIASES.get(method, method)]
-
-
-def _read_config(folder: Path, given: Any) -> tuple[Path, dict[str, Any]]:
-    """A bare state dict has no config of its own, and takes the float model's."""
-    file = folder / "config.json"
-    if hasattr(given, "to_dict"):
-        return file, given.to_dict()
-    if given is not None:
-        file = locate_config(given)
-    return file, read_json(file) if given is not None or file.exists() else {}
+    return None if method is None else format_named(method)

@@ -15,6 +15,7 @@ from ..weight import QuantWeight, narrowed
 from . import groups
 from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
 
+ACTIVATIONS = "It asks for rounded activations, and only its weights are quantized here."
 _LAYOUT = "pack-quantized"
 
 
@@ -44,7 +45,7 @@ def check(settings: Settings) -> None:
         if weights.typed(str, "strategy") not in (None, "group", "channel", "tensor"):
             raise CheckpointError(f"it has the strategy {weights.get('strategy')!r}")
         if group.get("input_activations") or group.get("output_activations"):
-            settings.note("It asks for rounded activations. Only its weights are quantized here.")
+            settings.note(ACTIVATIONS)
     sparsity = _table(settings.get("sparsity_config"), "sparsity_config")
     if sparsity.typed(str, "format") not in (None, "dense"):
         raise CheckpointError("it has a 'sparsity_config', and we do not read sparse weights")
@@ -122,7 +123,7 @@ def _shuffles(claim: Settings) -> bool:
 def _zero_points(tensors: Tensors, bits: int, rows: int, count: int) -> Tensor:
     name = "weight_zero_point"
     stored = tensors[name]
-    if stored.dtype == torch.int32 and stored.ndim == 2 and len(stored) != rows:
+    if stored.dtype == torch.int32 and stored.ndim > 1:
         words = take(tensors, name, (torch.int32,), bitpack.words(rows, bits), count)
         return bitpack.unpack(words.T, bits, rows).T
     # Older releases, and the strategy "tensor", leave them signed and unpacked.

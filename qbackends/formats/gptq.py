@@ -75,7 +75,8 @@ def _fit(
     """The bits and the inputs that the packed shapes imply."""
     claimed = settings.typed(int, *_BITS)
     word = 8 * qweight.element_size()
-    for bits in sorted(BITS, key=lambda bits: bits != claimed):
+    # A narrow layer may fit several widths. Take the claimed one, then one that leaves no padding.
+    for bits in sorted(BITS, key=lambda bits: (bits != claimed, qweight.shape[1] * bits % 32)):
         inputs = width or len(qweight) * word // bits
         if -(-inputs * bits // word) == len(qweight) and (
             qzeros is None

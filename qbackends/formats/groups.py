@@ -46,7 +46,8 @@ def assemble(
         size = infer_size(width, groups, claimed_size)
     else:
         g_idx = g_idx.long()
-        if not 0 <= (low := int(g_idx.min())) <= (high := int(g_idx.max())) < groups:
+        low, high = int(g_idx.min()), int(g_idx.max())
+        if low < 0 or high >= groups:
             raise CheckpointError(
                 f"its g_idx is out of range: it runs from {low} to {high}, for {groups} groups"
             )

@@ -1,0 +1,132 @@
+"""Replace the checkpoint in a folder all at once, or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_OLD_CHECKPOINT = re.compile(
+    r"(model|pytorch_model|gptq_model-[\w-]+?)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
+    r"|(quantize_|quant_|generation_)?config\.json"
+)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """An empty folder whose files, if the block ends well, become the checkpoint in ``folder``.
+
+    An older checkpoint's weights and settings go. Every other file in ``folder`` stays.
+    """
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # A mount point cannot be renamed, and a shell would be left in the folder that was swapped out.
+    in_place = folder.is_dir() and (
+        os.path.ismount(folder)
+        or not os.access(folder.parent, os.W_OK)
+        or Path.cwd().is_relative_to(folder)
+    )
+    home, prefix = folder if in_place else folder.parent, f".{folder.name[:100]}.saving-"
+    for leftover in home.iterdir():
+        if leftover.name.startswith(prefix):
+            _remove_if_abandoned(leftover)
+    stage = home / f"{prefix}{uuid.uuid4().hex[:12]}"
+    stage.mkdir()
+    try:
+        with _held(stage):
+            yield stage
+            written = list(stage.iterdir())
+            for path in (*written, stage):
+                _flush(path)
+            if not folder.exists():
+                stage.rename(folder)
+            elif in_place or not _swap(stage, folder):
+                _move_in(written, folder)
+            _flush(folder.parent)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _swap(stage: Path, folder: Path) -> bool:
+    """Exchange the folders in one system call. False where the system cannot."""
+    try:
+        for old in folder.iterdir():
+            new = stage / old.name
+            if _OLD_CHECKPOINT.fullmatch(old.name) or new.exists():
+                continue
+            if old.is_dir() and not old.is_symlink():
+                shutil.copytree(old, new, symlinks=True, copy_function=os.link)
+            else:
+                os.link(old, new, follow_symlinks=False)
+        shutil.copymode(folder, stage)
+        libc, one, other = ctypes.CDLL(None), os.fsencode(stage), os.fsencode(folder)
+        if sys.platform == "darwin":
+            return bool(libc.renamex_np(one, other, 2) == 0)  # RENAME_SWAP
+        return bool(libc.renameat2(-100, one, -100, other, 2) == 0)  # AT_FDCWD, RENAME_EXCHANGE
+    except (OSError, AttributeError, TypeError, NotImplementedError):
+        return False
+
+
+def _move_in(files: list[Path], folder: Path) -> None:
+    """A few renames. The config goes first and comes last, so that a mixture never opens."""
+    names = {file.name for file in files}
+    old = [f for f in folder.iterdir() if f.name in names or _OLD_CHECKPOINT.fullmatch(f.name)]
+    previous = folder / f".previous-{uuid.uuid4().hex[:12]}"
+    moves = [(f, previous / f.name) for f in sorted(old, key=lambda f: f.name != "config.json")]
+    moves += [(f, folder / f.name) for f in sorted(files, key=lambda f: f.name == "config.json")]
+    previous.mkdir()
+    done = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        previous.rmdir()
+        raise
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        return
+    with suppress(OSError):  # not every system can flush a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Whether we got the lock on ``folder``. The system frees it if its holder is killed."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    descriptor, locked = os.open(folder, os.O_RDONLY), False
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        yield locked
+    finally:
+        os.close(descriptor)
+
+
+def _remove_if_abandoned(stage: Path) -> None:
+    # An empty one may belong to a save that has yet to take its lock.
+    with suppress(OSError), _held(stage) as abandoned:
+        if abandoned and any(stage.iterdir()):
+            shutil.rmtree(stage)

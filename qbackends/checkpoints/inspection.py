@@ -1,0 +1,102 @@
+"""What a checkpoint holds and what is wrong with it, found a tensor at a time."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from ..errors import CheckpointError, Error
+from ..formats.base import FLOATS
+from ..progress import track
+from ..weight import row_blocks
+from . import skeleton
+from .files import Entry
+from .layout import Layout
+from .stored import Checkpoint
+
+
+@dataclass
+class Share:
+    """The layers in one scheme, or the tensors in one dtype."""
+
+    count: int = 0
+    weights: int = 0
+    nbytes: int = 0
+
+
+@dataclass
+class Findings:
+    """``damage`` stops a load or spoils its result. ``suspicions`` are what a load warns of."""
+
+    path: str
+    format: str
+    model_type: str | None
+    files: dict[str, int]
+    quantized: dict[str, Share] = field(default_factory=dict)
+    floats: dict[str, Share] = field(default_factory=dict)
+    checked_against_config: bool = False
+    suspicions: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+
+def examine(checkpoint: Checkpoint) -> Findings:
+    """Decode every layer and read every tensor, keeping none."""
+    files = dict.fromkeys(entry.file for entry in checkpoint.entries.values())
+    found = Findings(
+        path=str(checkpoint.folder),
+        format=checkpoint.format.name if checkpoint.format else "float",
+        model_type=checkpoint.config.get("model_type"),
+        files={file.name: file.stat().st_size for file in files},
+        suspicions=checkpoint.notes,
+    )
+    inputs = _match_config(checkpoint, found)
+    for name, layer in track(checkpoint.layers.items(), "Checking"):
+        try:
+            weight = layer.decode(inputs.get(f"{name}.weight"))
+        except CheckpointError as error:
+            if str(error) not in found.damage:
+                found.damage.append(str(error))
+            continue
+        kind = f"{weight.scheme}{'' if weight.perm is None else ', act-order'}"
+        size = sum(entry.nbytes for entry in layer.entries.values())
+        _count(found.quantized, kind, weight.out_features * weight.in_features, size)
+    for entry in track(checkpoint.floats.values(), "Checking", "tensor"):
+        kind = str(entry.dtype).removeprefix("torch.")
+        _count(found.floats, kind, math.prod(entry.shape), entry.nbytes)
+        if _has_nan(entry):
+            found.damage.append(f"{entry.file}: {entry} holds NaN.")
+    return found
+
+
+def _match_config(checkpoint: Checkpoint, found: Findings) -> dict[str, int]:
+    """Compare names and shapes with an outline of the model that has no memory behind it."""
+    outline = None
+    with suppress(Error):  # transformers is absent, or does not know this model
+        config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
+        model_class = skeleton.choose_class(config, None)
+        outline = skeleton.build(model_class, config, torch.float32, len(checkpoint.entries))
+    if outline is None:
+        return {}
+    found.checked_against_config = True
+    try:
+        return Layout(checkpoint, outline).inputs
+    except CheckpointError as error:
+        found.damage.append(str(error))
+        return {}
+
+
+def _count(table: dict[str, Share], kind: str, weights: int, nbytes: int) -> None:
+    share = table.setdefault(kind, Share())
+    share.count += 1
+    share.weights += weights
+    share.nbytes += nbytes
+
+
+def _has_nan(entry: Entry) -> bool:
+    if entry.dtype not in FLOATS or not entry.nbytes:
+        return False
+    blocks = row_blocks(entry.shape[0], math.prod(entry.shape[1:])) if entry.shape else [None]
+    return any(bool(entry.read(rows).isnan().any()) for rows in blocks)

@@ -1,0 +1,109 @@
+"""From one folder to another: quantize a float checkpoint, or convert a quantized one."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import planning, samples, surgery
+from ..errors import CheckpointError, UsageError
+from ..formats import Format, compressed_tensors
+from ..interface import LayerSpec
+from ..scheme import Scheme
+from ..selection import Selector
+from . import native, portability, restoring, saving
+from .loading import assemble
+from .source import Source
+from .stored import Checkpoint
+
+_CPU = torch.device("cpu")
+_COMPANIONS = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer"
+    r"|(video_|pre)*processor_config|.+(?=\.(model|spm|tiktoken)$)|LICENSE|NOTICE).*"
+)
+
+
+def quantize(
+    checkpoint: Checkpoint,
+    scheme: str | None,
+    layout: Format | None,
+    skip: Sequence[str],
+    head: str | None,
+    calibration: str | None,
+    options: dict[str, Any],
+) -> Any:
+    """The quantized model, planned so that ``layout`` can hold it. ``head`` may be "float"."""
+    if checkpoint.format is not None:
+        raise UsageError(
+            f"{checkpoint.folder} is already quantized ({checkpoint.format.name}), and rounding "
+            "twice would add error. Start from the float model, or use `qbackends convert`."
+        )
+    is_shared = layout not in (None, native.FORMAT)
+    scheme = scheme or ("int4" if layout and layout.name in portability.BLOCKS_ONLY else "int8")
+    head = head or ("float" if is_shared else "int8")
+    if layout is not None:
+        _try_scheme(layout, Scheme.parse(scheme))
+    stored = _exact_dtype(checkpoint)
+    source = Source(checkpoint, torch.float32 if calibration else stored, _CPU)
+    if layout is not None and layout.name in portability.BLOCKS_ONLY:
+        names = [target.name for target in planning.plan(source.model, scheme, skip, None).targets]
+        skip = [*skip, *portability.outside_blocks(names)]
+    chosen = None if head == "float" else head
+    model = assemble(source, _storage(), scheme, skip, chosen, calibration, options)
+    return model.to(stored) if calibration else model
+
+
+def convert(checkpoint: Checkpoint) -> Any:
+    """The model, with every stored value intact; or an error that says what would be lost."""
+    source = Source(checkpoint, _exact_dtype(checkpoint), _CPU)
+    if dropped := source.layout.dropped:
+        raise CheckpointError(
+            f"Converting would lose {len(dropped)} tensors that {type(source.model).__name__} does "
+            f"not use, such as '{dropped[0]}'. To drop them, name them with --ignore."
+        )
+    if compressed_tensors.ACTIVATIONS in checkpoint.notes:
+        raise CheckpointError("Converting would lose this checkpoint's activation quantization.")
+    model = assemble(source, _storage())
+    if any(surgery.float_reason(module) == restoring.UNPACKED for module in model.modules()):
+        model = assemble(Source(checkpoint, torch.float32, _CPU), _storage())
+    return model
+
+
+def write_beside(model: Any, checkpoint: Checkpoint, out: Path, layout: Format | None) -> str:
+    """Save ``model``, with the tokenizer and the licence of the checkpoint that it came from."""
+    name = layout.name if layout else None
+    return saving.write(model, out, name, partial(_copy_companions, checkpoint.folder))
+
+
+def _storage() -> Selector:
+    """The reference backend keeps the canonical tensors, so saving unpacks nothing."""
+    return Selector("reference")
+
+
+def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    first, *others = checkpoint.float_dtypes()
+    for dtype in others:
+        first = torch.promote_types(first, dtype)
+    return first
+
+
+def _try_scheme(layout: Format, scheme: Scheme) -> None:
+    """Refuse now what ``layout`` would refuse after all the work."""
+    assert layout.encode is not None
+    spec = LayerSpec(scheme, 32 * min(scheme.group_size or 1, 4096), 32, _CPU, torch.float32)
+    try:
+        layout.encode(samples.random_weight(spec))
+    except CheckpointError as error:
+        raise CheckpointError(f"The format '{layout.name}' cannot be used: {error}.") from None
+
+
+def _copy_companions(source: Path, target: Path) -> None:
+    for file in source.iterdir():
+        if file.is_file() and _COMPANIONS.fullmatch(file.name) and file.suffix != ".py":
+            shutil.copyfile(file, target / file.name)

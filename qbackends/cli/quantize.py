@@ -1,0 +1,66 @@
+"""``qbackends quantize``."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+from .convert import FORMAT_HELP, IGNORE_HELP, check_output
+
+Option = typer.Option
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A float model's hub id or folder.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    scheme: Annotated[
+        str | None, Option(help="int8 (the default; int4 for gptq and awq), int4-g64, nf4...")
+    ] = None,
+    format: Annotated[str | None, Option(help=FORMAT_HELP)] = None,
+    head: Annotated[
+        str | None,
+        Option(help="The output layer's scheme, or 'float'. int8, but float in a shared --format."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(help="A name or pattern of layers to leave float. Repeatable.")
+    ] = None,
+    calibration: Annotated[
+        str | None, Option(help="A text or JSON Lines file for GPTQ, or 'self'.")
+    ] = None,
+    samples: Annotated[int | None, Option(min=1, help="Calibration windows.")] = None,
+    length: Annotated[int | None, Option(min=1, help="Tokens in a calibration window.")] = None,
+    device: Annotated[str, Option(help="Where calibration computes.")] = "cpu",
+    ignore: Annotated[list[str] | None, Option(help=IGNORE_HELP)] = None,
+) -> None:
+    """Quantize a checkpoint a layer at a time, and save it with its tokenizer."""
+    from ..checkpoints import rewriting, saving
+    from ..checkpoints.stored import Checkpoint
+    from ..reporting import report
+
+    layout = saving.parse_format(format)
+    check_output(out)
+    if calibration is None and (samples or length):
+        raise UsageError("--samples and --length size the calibration data. Add --calibration.")
+    checkpoint = Checkpoint(model, ignore=ignore or ())
+    if out.resolve() == checkpoint.folder.resolve():
+        raise UsageError(f"Writing to {out} would replace the float model. Give another folder.")
+    resume = Path(f"{out.resolve()}.partial")
+    ranks: Any = nullcontext((0, device))
+    if calibration is not None:
+        from ..calibration import torchrun
+
+        ranks = torchrun(device)
+    with ranks as (rank, where):
+        options = {"device": where, "resume": resume, "samples": samples, "length": length}
+        result = rewriting.quantize(
+            checkpoint, scheme, layout, skip or (), head, calibration, options
+        )
+        if rank == 0:
+            written = rewriting.write_beside(result, checkpoint, out, layout)
+            if calibration is not None:
+                shutil.rmtree(resume, ignore_errors=True)
+            print(report(result).summary().replace(" on reference", ""))
+            print(f"Wrote {out} in the format {written}.")

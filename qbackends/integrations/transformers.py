@@ -1,0 +1,216 @@
+"""``save_pretrained`` and ``from_pretrained``. Importing this registers us with transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .. import planning, surgery
+from ..errors import CheckpointError, UsageError
+from ..methods import rtn
+from ..nn import floats, state
+from ..nn.linear import Linear
+from ..planning import Plan, SchemeRequest
+from ..scheme import Scheme
+from ..selection import BackendRequest, Selector, layer_name
+from ..weight import QuantWeight
+
+_METHOD = "qbackends"
+_LEFT_BY_OTHERS = (
+    *("hf_quantizer", "is_quantized", "quantization_method"),
+    *("is_loaded_in_8bit", "is_loaded_in_4bit", "is_8bit_serializable", "is_4bit_serializable"),
+)
+
+
+def mark(model: nn.Module) -> None:
+    """Make ``save_pretrained`` write our format, for each quantized transformers model inside."""
+    outer: list[str] = []
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel) and any(
+            isinstance(child, Linear) for child in module.modules()
+        ):
+            # Conversions back to a family's stored layout would cut and join packed tensors.
+            module._weight_conversions = []
+            if not name.startswith(tuple(outer)):
+                outer.append(f"{name}." if name else "")
+                module.config.quantization_config = {
+                    "quant_method": _METHOD,
+                    "version": state.VERSION,
+                }
+                if not isinstance(vars(module).get("hf_quantizer"), Quantizer):
+                    for attribute in _LEFT_BY_OTHERS:
+                        vars(module).pop(attribute, None)
+
+
+@register_quantization_config(_METHOD)
+class QuantConfig(QuantizationConfigMixin):
+    """For ``from_pretrained(..., quantization_config=)``. The arguments are those of ``apply``."""
+
+    def __init__(
+        self,
+        scheme: SchemeRequest = None,
+        *,
+        backend: BackendRequest = None,
+        skip: str | Iterable[str] = (),
+        head: Scheme | str | None = "int8",
+        quant_method: str = _METHOD,
+        version: int = state.VERSION,
+    ) -> None:
+        self.quant_method, self.version = quant_method, version
+        self.scheme, self.backend, self.head = scheme, backend, head
+        self.skip = [skip] if isinstance(skip, str) else list(skip or ())
+        planning.plan(nn.Identity(), scheme, (), head)  # refuses an unknown scheme now
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that JSON can hold: a function or a backend's class is left out."""
+        values = {k: str(v) if isinstance(v, Scheme) else v for k, v in vars(self).items()}
+        return {
+            key: value
+            for key, value in values.items()
+            if all(
+                isinstance(item, str | int | None)
+                for item in (value if isinstance(value, list) else [value])
+            )
+        }
+
+
+@register_quantizer(_METHOD)
+class Quantizer(HfQuantizer):
+    """Rounds a float checkpoint's weights as transformers reads them, or opens one of ours."""
+
+    quantization_config: QuantConfig
+    is_trainable = True
+    is_compileable = True
+
+    def is_serializable(self, safe_serialization: bool | None = None) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if not hasattr(HfQuantizer, "get_quantize_ops"):
+            raise UsageError(
+                "from_pretrained needs transformers 5 for qbackends. Upgrade it, or load the float "
+                "model and call qbackends.apply(model)."
+            )
+        places = set(device_map.values()) if isinstance(device_map, dict) else set()
+        if len(places) > 1 or "disk" in places:
+            raise UsageError("device_map must put the whole model on one device.")
+
+    def update_device_map(self, device_map: Any) -> Any:
+        if isinstance(device_map, str):  # "auto" and the like
+            available = torch.accelerator.is_available()
+            return {"": torch.accelerator.current_accelerator() if available else "cpu"}
+        return device_map
+
+    def update_weight_conversions(self, conversions: list[Any], *args: Any) -> list[Any]:
+        return [] if self.pre_quantized else conversions
+
+    def _process_model_before_weight_loading(
+        self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **kwargs: Any
+    ) -> None:
+        if self.pre_quantized:
+            self._set_aside(model, device_map, checkpoint_files)
+            return
+        # Tied weights wait for transformers to tie them. The rest are rounded as they arrive.
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        plan = self._plan(model)
+        self._specs = {t.name: t.spec for t in plan.targets if f"{t.name}.weight" not in tied}
+        parameters = dict(model.named_parameters())
+        self._streamed = {f"{n}.weight": [n] for n in self._specs if f"{n}.weight" in parameters}
+        for names, experts in plan.experts:
+            for projection in experts.get_submodule("0"):
+                layers = [f"{names[0]}.{index}.{projection}" for index in range(experts._count)]
+                if all(layer in self._specs for layer in layers):
+                    self._streamed[f"{names[0]}.{projection}"] = layers
+        self._weights: dict[str, QuantWeight] = {}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return not self.pre_quantized and param_name in self._streamed
+
+    def get_quantize_ops(self) -> Quantizer:
+        return self
+
+    def convert(
+        self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """Keep the weights that we round, and leave their parameters on the meta device."""
+        others = {}
+        for key, value in tensors.items():
+            value = value[0] if isinstance(value, list) else value
+            if key not in self._streamed:
+                others[key] = value
+                continue
+            wanted, owner = model.get_parameter(key), model.get_submodule(key.rpartition(".")[0])
+            if value.shape != wanted.shape:
+                raise CheckpointError(f"'{key}' is {list(value.shape)}, not {list(wanted.shape)}.")
+            if floats.is_conv1d(owner) or getattr(owner, "is_transposed", False):
+                value = value.mT
+            matrices = value if value.ndim == 3 else [value]
+            for name, matrix in zip(self._streamed[key], matrices, strict=True):
+                self._weights[name] = _rounded(name, matrix, self._specs[name].scheme)
+            wanted._is_hf_initialized = True
+            missing_keys.discard(key)
+        return others
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self.pre_quantized:
+            self._open(model)
+        else:
+            self._install(model)
+        mark(model)
+        return model
+
+    def _plan(self, model: nn.Module) -> Plan:
+        config = self.quantization_config
+        return planning.plan(model, config.scheme, config.skip, config.head)
+
+    def _install(self, model: nn.Module) -> None:
+        plan, selector = self._plan(model), Selector.of(self.quantization_config.backend)
+        for names, experts in plan.experts:
+            surgery.replace(model, names, experts)
+        streamed = {name for names in self._streamed.values() for name in names}
+        for target in plan.targets:
+            weight = self._weights.pop(target.name, None)
+            if weight is None and target.name in streamed:
+                plan.floats.append((target.module, "it is new: the checkpoint lacks it"))
+                continue
+            if weight is None:
+                weight = _rounded(target.name, target.matrix(), target.spec.scheme)
+            target.spec = replace(target.spec, device=weight.device)
+            chosen = selector.for_head(target.spec) if target.is_head else selector
+            surgery.install(model, target, weight, chosen)
+        for module, reason in plan.floats:
+            surgery.keep_float(module, reason)
+
+    def _set_aside(self, model: Any, device_map: Any, files: list[str] | None) -> None:
+        """Empty the model, so that transformers reads nothing: it would not check what it read."""
+        if not files:
+            raise UsageError("A quantized state dict goes through model.load_state_dict.")
+        device = next(iter(device_map.values())) if device_map else "cpu"
+        self._request = {"path": Path(files[0]), "device": device, "dtype": model.config.dtype}
+        # transformers asks the first parameter for the model's device.
+        model._modules, model._parameters, model._buffers = {}, {}, {}
+        model.placeholder = nn.Parameter(torch.empty(0))
+        model._keys_to_ignore_on_load_missing = model._keys_to_ignore_on_load_unexpected = {""}
+        model.all_tied_weights_keys = {}
+        model._is_hf_initialized = True
+
+    def _open(self, model: Any) -> None:
+        from ..checkpoints.loading import load  # not at the top: it imports this module
+
+        loaded = load(**self._request, model=type(model), config=model.config)
+        vars(loaded).pop("generation_config", None)
+        vars(model).update(vars(loaded))
+
+
+def _rounded(name: str, matrix: Tensor, scheme: Scheme) -> QuantWeight:
+    rtn.check_float(matrix, f"The weight of {layer_name(name)}")
+    return rtn.quantize(matrix, scheme)

@@ -1,0 +1,95 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import qbackends
+from qbackends import QuantConfig
+
+FAMILIES = ["llama", "gemma", "neox", "gpt2", "mixtral", "gpt_oss", "t5", "bert"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_save_pretrained_reloads_both_ways(tiny, logits, tmp_path, family):
+    model = qbackends.apply(tiny(family), "int4-g32")
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    for loaded in (qbackends.load(tmp_path), type(model).from_pretrained(tmp_path)):
+        assert torch.equal(logits(loaded), logits(model))
+        assert not loaded.training
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantization_config_equals_apply(tiny, logits, tmp_path, family):
+    model = tiny(family)
+    model.save_pretrained(tmp_path / "float")
+    config = QuantConfig("int4-g32", skip="*.0" if family == "llama" else ())
+    loaded = type(model).from_pretrained(tmp_path / "float", quantization_config=config)
+    qbackends.apply(model, "int4-g32", skip=config.skip)
+    assert qbackends.report(loaded) == qbackends.report(model)
+    assert torch.equal(logits(loaded), logits(model))
+    loaded.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(qbackends.load(tmp_path / "again")), logits(model))
+
+
+def test_from_pretrained_keeps_its_options(saved):
+    model, folder = saved("qbackends")
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "device_map": "auto"}
+    loaded = AutoModelForCausalLM.from_pretrained(folder.path, **options)
+    assert (loaded.dtype, loaded.config._attn_implementation) == (torch.bfloat16, "eager")
+    assert loaded.config is loaded.model.config
+    ids = loaded.generate(torch.tensor([[3, 4]]), min_new_tokens=2, max_new_tokens=2)
+    assert ids.shape == (1, 4)
+    assert copy.deepcopy(loaded).model.layers[0].mlp.up_proj.scheme.bits == 4
+
+
+def test_from_pretrained_refuses_a_missing_tensor(saved):
+    _, folder = saved("qbackends")
+    folder.change({"model.layers.1.mlp.up_proj.scales": None})
+    with pytest.raises(qbackends.CheckpointError, match=r"up_proj\.scales' is missing"):
+        AutoModelForCausalLM.from_pretrained(folder.path)
+
+
+def test_a_new_head_stays_float_and_trainable(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        tmp_path, quantization_config=QuantConfig()
+    )
+    assert type(model.score) is torch.nn.Linear
+    assert isinstance(model.model.layers[0].mlp.up_proj, qbackends.Linear)
+
+
+def test_the_config_round_trips_and_refuses_early():
+    config = QuantConfig(qbackends.Scheme(4, 32), backend=["cpu"], skip="mlp", head=None)
+    assert QuantConfig.from_dict(config.to_dict()).to_dict() == config.to_dict()
+    with pytest.raises(qbackends.UsageError, match="int5"):
+        QuantConfig("int5")
+
+
+_WITHOUT_US = """
+import sys, transformers
+for path in sys.argv[1:]:
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained(path)
+    except RuntimeError:
+        continue
+    sys.exit(f"{path} opened")
+assert "qbackends" not in sys.modules
+"""
+
+
+def test_our_folders_fail_loudly_without_us(tiny, tmp_path):
+    models = {
+        "whole": qbackends.apply(tiny()),
+        "head": qbackends.apply(tiny("gemma"), lambda name, module: None),
+        "experts": qbackends.apply(tiny("gpt_oss"), skip="self_attn", head=None),
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / f"{name}-pretrained")
+        qbackends.save(model, tmp_path / name, "qbackends")
+    child = subprocess.run(
+        [sys.executable, "-c", _WITHOUT_US, *tmp_path.iterdir()], capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr[-2000:]
