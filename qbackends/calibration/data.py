@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from ..errors import CalibrationError
 from . import files, text
-from .batches import Batch, Inputs, as_tensor
+from .batches import Batch
+from .inputs import Inputs, as_tensor
 
 LENGTH = 512
 

@@ -17,7 +17,7 @@ from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
 from . import blocks, ranks, streams
-from .batches import Inputs
+from .inputs import Inputs
 
 LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import UsageError, describe
+from ..errors import Error, UsageError, describe
 
 T = TypeVar("T")
 
@@ -46,11 +46,25 @@ def add_up(tensor: Tensor) -> None:
 
 def from_first(compute: Callable[[], T]) -> T:
     """What ``compute`` gives in the first process, so that all agree to the last bit."""
-    box: list[Any] = [compute() if rank() == 0 else None]
+    with together():
+        box: list[Any] = [compute() if rank() == 0 else None]
     if count() > 1:
         dist.broadcast_object_list(box)
     result: T = box[0]
     return result
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """An error of ours in one process is raised in all, so that none is left waiting."""
+    try:
+        yield
+    except Error as error:
+        gather(error)
+        raise
+    errors: list[Error | None] = gather(None)
+    if failure := next(filter(None, errors), None):
+        raise failure
 
 
 def usable(device: str | torch.device) -> torch.device:

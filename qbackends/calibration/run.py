@@ -20,6 +20,7 @@ from ..weight import QuantWeight
 from . import batches, blocks, generation, ranks
 from . import data as reading
 from .batches import Batch
+from .inputs import Inputs
 from .journal import Journal, digest
 from .walk import Walk
 
@@ -58,18 +59,21 @@ def calibrate(
     entry = entry or torch.device("cpu")
     with evaluating(model):
         if isinstance(data, str) and data == "self":
-            limit = batches.Inputs(model).positions or generation.LENGTH
+            limit = Inputs(model).positions or generation.LENGTH
             length = max(2, min(length, limit) if length else min(generation.LENGTH, limit))
             samples = samples or SAMPLES * reading.LENGTH // generation.LENGTH
             with blocks.moved(model.modules(), chosen):
                 ids = generation.write(model, targets, entry, samples, length)
             data = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        found = reading.samples(model, data, tokenizer, length, samples or SAMPLES)
+        with ranks.together():
+            found = reading.samples(model, data, tokenizer, length, samples or SAMPLES)
         found, keys = _share(found)
         _warn_if_little(sum(ranks.gather(sum(sample.tokens for sample in found))), targets)
         plan = [f"{target.name} {target.spec.scheme}" for target in targets]
         folder = None if resume is None or ranks.rank() else Path(resume)
-        walk = Walk(model, targets, Journal(folder, _describe(model, [*keys, *plan])), chosen)
+        with ranks.together():
+            journal = Journal(folder, _describe(model, [*keys, *plan]))
+        walk = Walk(model, targets, journal, chosen)
         with walk.running(batches.join(found), entry) as steps:
             for _ in track(targets, "Calibrating"):
                 next(steps, None)

@@ -15,8 +15,6 @@ from . import ranks
 from .streams import Pair
 
 _STRIP = 192  # rows of XᵀX in one product: narrow strips skip nearly half of a symmetric matrix
-_CAP = 4.0
-MODE = "cap"
 
 
 @dataclass(frozen=True)
@@ -79,24 +77,16 @@ def collect(
         if not len(x):
             continue
         tokens += len(x)
-        emphasis = _emphasis(x.square().sum(1))
-        if writes and MODE != "none":
-            energy = _rows(pair.energy[..., None], real, product)[:, 0]
-            if MODE == "cap":
-                emphasis *= _emphasis(energy)
-            else:
-                emphasis *= (energy.median() / energy).sqrt()
-        x = x * emphasis
         for start in range(0, width, _STRIP):
             strip = slice(start, start + _STRIP)
             product[strip, start:].addmm_(x[:, strip].T, x[:, start:])
         if cross is not None:
             assert pair.exact.input is not None
-            lack = (_rows(pair.exact.input, real, product) * emphasis).sub_(x)
+            lack = _rows(pair.exact.input, real, product) - x
             if not shareable:
                 lack = nn.functional.linear(lack, weight)
             if writes and pair.drift is not None:
-                lack.addcmul_(_rows(pair.drift, real, product), emphasis)
+                lack += _rows(pair.drift, real, product)
             middle = (len(x) + tokens % 2) // 2
             cross[0].addmm_(lack[:middle].T, x[:middle])
             cross[1].addmm_(lack[middle:].T, x[middle:])
@@ -117,11 +107,3 @@ def collect(
 def _rows(tensor: Tensor, real: Tensor | None, like: Tensor) -> Tensor:
     rows = tensor.reshape(-1, tensor.shape[-1]).to(like)
     return rows if real is None else rows[real.to(rows.device)]
-
-
-def _emphasis(energy: Tensor) -> Tensor:
-    """[tokens, 1]: factors that hold each token's ``energy`` to a few times the typical one."""
-    if MODE == "none":
-        return torch.ones_like(energy)[:, None]
-    typical = energy.masked_fill(energy == 0, torch.nan).nanmedian()
-    return (_CAP * typical / energy).nan_to_num(1).clamp(max=1).sqrt()[:, None]

@@ -67,7 +67,6 @@ class Pair:
     Attributes:
         drift: float32, the float pass's residual stream less the quantized pass's, in the
             current block.
-        energy: [tokens], the squared length of the float residual stream as it entered the block.
     """
 
     def __init__(self, model: nn.Module, batch: Batch, device: torch.device) -> None:
@@ -75,7 +74,6 @@ class Pair:
         self.exact = Stream(model, self, device)
         self.rounded = Stream(model, self, device)
         self.drift: Tensor | None = None
-        self.energy: Tensor | None = None
 
     def __iter__(self) -> Iterator[Stream]:
         return iter((self.exact, self.rounded))

@@ -106,10 +106,9 @@ class Walk:
         self._shared = None
         for pair in self.pairs:
             exact, rounded = (s.input if s.stop is block else None for s in pair)
-            pair.drift = pair.energy = None
+            pair.drift = None
             if exact is not None and rounded is not None and exact.shape == rounded.shape:
                 pair.drift = exact.float() - rounded
-                pair.energy = exact.float().square().sum(-1)
 
     def _writes(self, layer: nn.Module, pair: Pair, rows: int) -> bool:
         """Whether the output of ``layer``, for this many rows, joins the residual stream."""

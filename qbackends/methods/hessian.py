@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-DAMPING = 0.002
-"""The share of the mean diagonal that is added to every input."""
+DAMPING = 0.01
+"""The share of the median diagonal that is added to every input."""
 SAMPLING = 0.25
 """Times inputs / tokens, the share of its own diagonal that is added to each input."""
 
@@ -19,7 +19,7 @@ class Hessian:
     """XᵀX of a layer's inputs X [tokens, in]. An error ``e`` in a row of weights costs e H eᵀ.
 
     Attributes:
-        matrix: [in, in], damped, and divided by ``unit`` so that its mean diagonal is about 1.
+        matrix: [in, in], damped, and divided by ``unit`` so that its median diagonal is about 1.
         order: int64 [in], the columns in the order in which they are rounded.
         root: upper triangular [in, in], with ``root @ root.T == matrix[order][:, order]``.
     """
@@ -36,7 +36,9 @@ class Hessian:
         Correlations seen in few tokens are mostly chance, so the fewer there are for each
         input, the closer the result is to plain rounding. A dead input is simply rounded.
         """
-        unit = float(product.diagonal().double().mean()) or 1.0
+        # Not the mean: one token's massive activations would then damp every input.
+        live = product.diagonal()[product.diagonal() > 0]
+        unit = max(float(live.median()), 1e-12 * float(live.max())) if len(live) else 1.0
         doubt = SAMPLING * len(product) / tokens
         while True:
             matrix = product / unit
@@ -45,7 +47,7 @@ class Hessian:
                 last_first = _pivot_order(matrix)
                 lower = torch.linalg.cholesky(matrix[last_first[:, None], last_first])
             except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-                if damping > len(product):  # diagonally dominant by now, unless it is not finite
+                if damping > 1e18:  # far above every entry, so the matrix cannot be finite
                     raise
                 damping *= 10
             else:
