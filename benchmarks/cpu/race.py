@@ -1,0 +1,65 @@
+"""Timing in turns, so that a machine's moods fall on every contender alike."""
+
+import gc
+import statistics
+import time
+
+import torch
+
+
+class Race:
+    """Fills a benchmark's ``extra_info`` with ``figures`` [column][contender] and ``targets``."""
+
+    def __init__(self, benchmark):
+        self.benchmark, self.record, self.seconds = benchmark, benchmark.extra_info, {}
+        self.record.update(figures={}, targets=[], notes=[])
+
+    def run(self, title, contenders, rounds, before=lambda: None):
+        """Run each contender once to warm up, then once a round. Gives each one's median seconds
+        for a unit of work: a contender is a function that returns how many units it did.
+
+        pytest-benchmark's own statistics are those of the first contender's calls.
+        """
+        self.record["title"] = title
+        first, *rivals = contenders
+        seconds = {name: [] for name in contenders}
+
+        def turn(name):
+            start = time.perf_counter()
+            units = contenders[name]()
+            seconds[name].append((time.perf_counter() - start) / units)
+
+        def rivals_turns():
+            for name in rivals:
+                before()
+                turn(name)
+            before()
+
+        gc.collect()
+        with torch.no_grad():
+            self.benchmark.pedantic(
+                lambda: turn(first), setup=rivals_turns, rounds=rounds, warmup_rounds=1
+            )
+        self.seconds = {name: times[1:] or times for name, times in seconds.items()}
+        return {name: statistics.median(times) for name, times in self.seconds.items()}
+
+    def show(self, column, values):
+        self.record["figures"][column] = values
+
+    def note(self, text):
+        self.record["notes"].append(text)
+
+    def ratio(self, ours, rival):
+        """How many times as fast ``ours`` is: the median over rounds."""
+        pairs = zip(self.seconds[ours], self.seconds[rival], strict=True)
+        return statistics.median(theirs / mine for mine, theirs in pairs)
+
+    def target(self, what, value, *, least=None, most=None):
+        met = value >= least if most is None else value <= most
+        wanted = f"at least {least}" if most is None else f"at most {most}"
+        self.record["targets"].append({"what": what, "wanted": wanted, "value": value, "met": met})
+
+    def against(self, work, ours, rival, least):
+        """A target for a ratio of speeds, if both ran."""
+        if ours in self.seconds and rival in self.seconds:
+            self.target(f"{work}: {ours} over {rival}", self.ratio(ours, rival), least=least)

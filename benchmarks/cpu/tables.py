@@ -1,0 +1,33 @@
+"""Markdown tables of what races recorded."""
+
+
+def number(value):
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def columns(records):
+    return {name: values for record in records for name, values in record["figures"].items()}
+
+
+def figures(records):
+    """A row for each contender, a column for each figure."""
+    found = columns(records)
+    names = dict.fromkeys(name for values in found.values() for name in values)
+    rows = [[name, *(number(values.get(name)) for values in found.values())] for name in names]
+    return table(["", *found], rows)
+
+
+def targets(records):
+    rows = [
+        [t["what"], t["wanted"], number(t["value"]), "met" if t["met"] else "**missed**"]
+        for record in records
+        for t in record["targets"]
+    ]
+    return table(["target", "wanted", "measured", ""], rows) if rows else ""
