@@ -18,12 +18,21 @@ needs_gptqmodel = pytest.mark.skipif(
 
 
 @pytest.fixture
-def measure(benchmark, shared, tmp_path):
+def texts(request):
+    """The folder of WikiText-2's splits."""
+    folder = request.config.getoption("--text").parent
+    if not all((folder / f"wikitext2-{split}.txt").exists() for split in ("valid", "test")):
+        pytest.skip(f"wikitext2-valid.txt and wikitext2-test.txt are not in {folder}")
+    return folder
+
+
+@pytest.fixture
+def measure(benchmark, texts, tmp_path):
     """Runs methods in turn, in a process of their own, since gptqmodel patches torch."""
 
     def run(model, *arguments):
         script, output = Path(__file__).with_name("quality.py"), tmp_path / "rows.jsonl"
-        command = [sys.executable, script, "--output", output, model, shared / "data", *arguments]
+        command = [sys.executable, script, "--output", output, model, texts, *arguments]
         benchmark.pedantic(subprocess.run, (command,), {"check": True, "cwd": tmp_path}, rounds=1)
         rows = {row["method"]: row for row in map(json.loads, output.read_text().splitlines())}
         benchmark.extra_info.update(rows)
@@ -70,9 +79,9 @@ def test_beside_gptqmodel(measure, benchmark, blocks):
 
 
 @pytest.mark.slow
-def test_gpt2_lands_on_its_published_perplexity(benchmark, shared):
+def test_gpt2_lands_on_its_published_perplexity(benchmark, texts):
     command = [sys.executable, "-m", "qbackends", "eval", "openai-community/gpt2", "--json"]
-    command += ["--data", shared / "data/wikitext2-test.txt", "--samples", "0", "--length", "1024"]
+    command += ["--data", texts / "wikitext2-test.txt", "--samples", "0", "--length", "1024"]
     result = json.loads(benchmark.pedantic(subprocess.check_output, (command,), rounds=1))
     benchmark.extra_info.update(result)
     # https://github.com/karpathy/llm.c/pull/276, with the script from transformers' docs.

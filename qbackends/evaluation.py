@@ -99,8 +99,8 @@ def evaluate(
     surprise, float_surprise, kl, agreement = sums / tokens
     if reference is None:
         return Evaluation(tokens, float(surprise.exp()))
-    measures = (surprise.exp(), float_surprise.exp(), kl.clamp(min=0), agreement)
-    return Evaluation(tokens, *map(float, measures), layers=losses.ranked())  # type: ignore[misc]
+    ours, theirs = float(surprise.exp()), float(float_surprise.exp())
+    return Evaluation(tokens, ours, theirs, float(kl), float(agreement), losses.ranked())
 
 
 def _logits(model: Any, window: Tensor) -> Tensor:

@@ -216,7 +216,8 @@ def _mma(card: Card, layout: Layout, dtype: torch.dtype, rows: int) -> Variant:
     # Registers allow one program of 8 warps on a multiprocessor, and at least two smaller ones.
     buffers = card.shared * 4 // 5 // (1 if warps == 8 else 2) // stage
     spare = card.target not in ("sm_90", "sm_100")  # mma.sync's last stage is in registers
-    stages = max(2, min(4, buffers + spare)) if card.nvidia else 1
+    most = 2 if layout.runs > 4 else 4  # each load in flight holds a mask and an address
+    stages = max(2, min(most, buffers + spare)) if card.nvidia else 1
     return Variant("mma", dtype, layout, warps, outputs, rows, stages=stages)
 
 

@@ -30,7 +30,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]|(?:#|//).*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]|(?:#|//|```).*)*")
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -75,7 +75,7 @@ def _decode(data: bytes, path: Path) -> str:
         if encoding == "utf-8" and not re.search(r"[^\x00-\x7f\ufffd]", text):
             text, encoding = data.decode("cp1252", "replace"), "Windows-1252"
     text = text.replace("\ufeff", "").rstrip("\x00\x1a")
-    if "\x00" in text or 20 * text.count("\ufffd") > len(text):
+    if 20 * (text.count("\x00") + text.count("\ufffd")) > len(text):
         raise CalibrationError(
             f"'{path}' is not text in a known encoding. Save it as UTF-8 text or JSON Lines, or "
             "open it with the datasets library and pass the dataset."
@@ -87,7 +87,7 @@ def _decode(data: bytes, path: Path) -> str:
             QuantWarning,
             stacklevel=2,
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\x00", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _starts_as_json(text: str) -> bool:
@@ -115,7 +115,7 @@ def _values(text: str, path: Path) -> Iterator[Any]:
 
 
 def _rows(text: str, path: Path) -> Iterator[dict[str, str]]:
-    text = text.lstrip("\n")
+    text = re.sub(r"\A\n*(sep=.\n)?", "", text)  # a spreadsheet's note of the delimiter
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=True)
     try:

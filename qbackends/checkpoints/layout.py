@@ -160,7 +160,7 @@ class Layout:
         entries = self.entries(route.keys)
         # Among many experts, the one to name is the one with a shape of its own.
         shapes = [entry.shape for entry in entries]
-        shown = sorted(entries[::-1], key=lambda entry: shapes.count(entry.shape))[:8]
+        shown = sorted(entries, key=lambda entry: shapes.count(entry.shape))[:8]
         if lacking := [part for part in route.needs if part not in route.sources]:
             cause += f"; {', '.join(lacking)} is missing"
         return CheckpointError(

@@ -83,11 +83,23 @@ def check(model: nn.Module, layers: Mapping[str, Linear], layout: str) -> Scheme
     schemes = {layer.scheme: name for name, layer in reversed(list(layers.items()))}
     if layout == "bitsandbytes":
         _need_one({scheme.codebook or "int8": name for scheme, name in schemes.items()}, layers)
+    if layout == "compressed-tensors":
+        _check_experts(model)
     if layout not in BLOCKS_ONLY or any(scheme.codebook for scheme in schemes):
         return None
     _need_one({f"{scheme.bits} bits": name for scheme, name in schemes.items()}, layers)
     widths = [layer.in_features for layer in layers.values() if layer.scheme.group_size is None]
     return groups.common_scheme(schemes, widths)
+
+
+def _check_experts(model: nn.Module) -> None:
+    stacks = [module for module in model.modules() if isinstance(module, Experts)]
+    schemes = {m.scheme for stack in stacks for m in stack.modules() if isinstance(m, Linear)}
+    if len(schemes) > 1 or not all(scheme.symmetric for scheme in schemes):
+        raise Unfit(
+            "transformers reads its experts in one symmetric scheme, and these are in "
+            f"{', '.join(sorted(map(str, schemes)))}. Quantize with one such as 'int4-g32-sym'"
+        )
 
 
 def _need_one(kinds: Mapping[str, str], layers: Mapping[str, Linear]) -> None:

@@ -15,7 +15,7 @@ def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
     size = scheme.group_width(width)
     if width % size:
         weight = pad(weight, (0, -width % size))
-    return weight.unflatten(1, (-1, size))
+    return torch.unflatten(weight, 1, (-1, size))
 
 
 def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

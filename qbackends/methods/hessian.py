@@ -67,7 +67,7 @@ class Hessian:
         whitened = solve_triangular(self.root, (halves[..., self.order] / self.unit).mT, upper=True)
         total, noise = whitened[0] + whitened[1], whitened[0] - whitened[1]
         trust = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
-        change = solve_triangular(self.root.T, total * trust[:, None], upper=False)
+        change: Tensor = solve_triangular(self.root.T, total * trust[:, None], upper=False)
         return change[self.order.argsort()].T
 
 

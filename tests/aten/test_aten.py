@@ -1,10 +1,8 @@
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from helpers import run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -104,5 +102,5 @@ def test_the_inverse_follows_another_of_torchs_layouts():
         "codes = torch.randint(16, (100, 96), dtype=torch.uint8);"
         "assert torch.equal(nibbles.unpack(nibbles.pack(codes), 96, slice(0, 100)), codes)"
     )
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
-    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
+    done = run_python("-c", code, ATEN_CPU_CAPABILITY="default")
+    assert done.returncode == 0, done.stderr

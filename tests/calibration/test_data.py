@@ -74,6 +74,8 @@ def test_text_in_every_form(read, tokenizer):
 
 def test_chats_go_through_the_template(read, tokenizer):
     shared_gpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    unanswered = [{"Role": " User", "content": "Hi"}, {"role": "assistant"}]
+    assert read([unanswered]) == [tokenizer("<turn>user:Hi<turn>assistant:").input_ids]
     parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
     for form in (CHAT, [CHAT], [{"messages": CHAT}], [{"conversations": shared_gpt}], [parts]):
         assert read(form) == [tokenizer("<turn>user:Hi<turn>assistant:Hello").input_ids]
@@ -97,6 +99,8 @@ FILES = {
     "notepad.txt": TEXT.encode("utf-16"),
     "unmarked.txt": TEXT.encode("utf-16-be"),
     "wide.txt": TEXT.encode("utf-32"),
+    "padded.txt": TEXT.replace("nine.", "nine.\0").encode(),
+    "fenced.jsonl": f'```json\n{LINES}{{"id": "no text"}}\n```'.encode(),
     "text.gz": gzip.compress(TEXT.encode()),
     "lines.jsonl": LINES.encode(),
     "lines.txt": LINES.encode(),
@@ -168,6 +172,7 @@ def test_rows_longer_than_the_model_takes_are_split(tiny, tokens):
     assert [sample.tokens for sample in found] == [16, 16, 8]
 
 
+@pytest.mark.filterwarnings("ignore:The calibration data has only")
 @pytest.mark.parametrize(
     ("bad", "message"),
     [

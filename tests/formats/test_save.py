@@ -14,7 +14,21 @@ import qbackends
 from qbackends.checkpoints import atomic, writing
 
 REFERENCE = {"backend": "reference"}
-FAMILIES = "llama qwen2 gemma glm neox falcon bert mixtral gpt_oss gpt2 codegen t5 marian".split()
+FAMILIES = [
+    "llama",
+    "qwen2",
+    "gemma",
+    "glm",
+    "neox",
+    "falcon",
+    "bert",
+    "mixtral",
+    "gpt_oss",
+    "gpt2",
+    "codegen",
+    "t5",
+    "marian",
+]
 
 
 def weights(model):
@@ -39,7 +53,7 @@ def test_every_family_comes_back_the_same(saved, logits, family, format, head):
         *(("gptq", s, "qwen2") for s in ("int2-g32", "int3-g32", "int4-g48-sym", "int4", "int8")),
         *(("compressed-tensors", s, "qwen2") for s in ("int3-g32", "int4", "int4-row", "int8")),
         *(("bitsandbytes", s, "gpt2") for s in ("int8", "nf4", "fp4")),
-        *((format, "int4-g32", "mixtral") for format in ("gptq", "awq", "compressed-tensors")),
+        *((format, "int4-g32-sym", "mixtral") for format in ("gptq", "awq", "compressed-tensors")),
         ("awq", "int4-g32-sym", "neox"),
         ("gptq", "int4-g32", "gpt2"),
     ],
@@ -84,6 +98,7 @@ def test_the_format_that_is_picked(tiny, tmp_path, scheme, head, family, expecte
         ("awq", "llama", {"scheme": "int3-g32"}, "'int4'"),
         ("awq", "gpt2", {}, "Conv1D"),
         ("compressed-tensors", "llama", {"scheme": "int4-g48"}, "whole groups"),
+        ("compressed-tensors", "mixtral", {}, "symmetric"),
         ("bitsandbytes", "llama", {}, "'nf4'"),
         ("bitsandbytes", "mixtral", {"scheme": "nf4"}, "skip="),
     ],
@@ -182,7 +197,7 @@ def test_a_full_disk_leaves_what_was_there(occupied, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(qbackends.CheckpointError, match="No space left.*unchanged"):
+    with pytest.raises(qbackends.CheckpointError, match=r"No space left.*unchanged"):
         qbackends.save(model, path, "qbackends")
     assert contents(path.parent) == before
 

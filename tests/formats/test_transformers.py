@@ -35,7 +35,7 @@ def test_quantization_config_equals_apply(tiny, logits, tmp_path, family):
 
 
 def test_from_pretrained_keeps_its_options(saved):
-    model, folder = saved("qbackends")
+    _, folder = saved("qbackends")
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "device_map": "auto"}
     loaded = AutoModelForCausalLM.from_pretrained(folder.path, **options)
     assert (loaded.dtype, loaded.config._attn_implementation) == (torch.bfloat16, "eager")

@@ -82,7 +82,7 @@ def _restore_initialisers(monkeypatch):
 def theirs(build, tmp_path):
     """Folders that auto-gptq quantized."""
     ids = torch.randint(3, 128, (8, 1, 64))
-    for name, (family, settings) in THEIRS.items():
+    for name, (family, _) in THEIRS.items():
         build(family).save_pretrained(tmp_path / "float" / name)
     for name, (_, settings) in THEIRS.items():
         model = auto_gptq.AutoGPTQForCausalLM.from_pretrained(

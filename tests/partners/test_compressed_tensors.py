@@ -22,7 +22,6 @@ def mixed(name, module):
         ("gpt_neox", "int4", None, {}),
         ("gpt_neox", "int4", "int8", {}),
         ("mixtral", "int4-g32-sym", None, {"num_local_experts": 3}),
-        ("mixtral", "int4-g32", None, {"num_local_experts": 3}),
         ("mixtral", mixed, "int8", {"num_local_experts": 3}),
     ],
 )
@@ -34,4 +33,5 @@ def test_it_opens_ours(build, distance, tmp_path, family, scheme, head, changes)
     )
     assert not found["missing_keys"]
     assert not found["unexpected_keys"]
-    assert distance(theirs, ours) < 1e-5
+    # It multiplies experts' codes and scales in the scales' dtype, which is float16.
+    assert distance(theirs, ours) < (2e-3 if family == "mixtral" else 1e-5)

@@ -1,5 +1,6 @@
 """Small models and backends that several test files use."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -92,3 +93,19 @@ def breakable(base=Minimal):
             return super().matmul(x)
 
     return Breakable
+
+
+def dequantized_twin(original, quantized):
+    """A copy of the float model ``original`` that holds the values of ``quantized``'s weights."""
+    twin = copy.deepcopy(original)
+    for name, layer in layers(quantized).items():
+        values = layer.dequantize()
+        try:
+            module = twin.get_submodule(name)
+            module.weight.data.copy_(values.T if type(module).__name__ == "Conv1D" else values)
+        except AttributeError:
+            path, index, projection = name.rsplit(".", 2)
+            experts = twin.get_submodule(path)
+            stack = getattr(experts, projection).data
+            stack[int(index)] = values.T if experts.is_transposed else values
+    return twin

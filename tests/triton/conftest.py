@@ -1,8 +1,5 @@
-import os
-import subprocess
-import sys
-
 import pytest
+from helpers import run_python
 
 
 @pytest.fixture
@@ -21,13 +18,7 @@ def python():
     """Run Python outside the interpreter, with extra environment variables."""
 
     def run(*arguments, **variables):
-        inherited = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-        done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            env=inherited | {name: str(value) for name, value in variables.items()},
-            capture_output=True,
-            text=True,
-        )
+        done = run_python(*arguments, TRITON_INTERPRET="0", **variables)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 

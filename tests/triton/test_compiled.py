@@ -50,6 +50,6 @@ def test_inspection_finds_each_fault(code, shared, spilled, fault):
 @pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs a C compiler")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver would be found first")
 def test_launches_reach_the_driver_with_the_right_arguments(python, tmp_path):
-    paths = {"TRITON_LIBCUDA_PATH": tmp_path, "TRITON_CACHE_DIR": tmp_path / "cache"}
+    paths = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     lines = python(STUB, tmp_path, **paths).splitlines()
     assert lines == ["no libcuda", "no compiler", "gemv", "mma reduce", "dequantize"]

@@ -3,6 +3,9 @@
 
 #include "qb.h"
 
+#ifndef LEAST
+#define LEAST 1
+#endif
 #ifndef BLOCK_BYTES
 #define BLOCK_BYTES (256 << 10)
 #endif
@@ -39,7 +42,7 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
         block.x = x + row * shape->inputs * qb_size(dtype);
         block.y = y + row * shape->outputs * qb_size(dtype);
         qb_share(isa->prepare, &block, block.rows, 8, threads);
-        qb_share(isa->multiply, &block, weight->panels, qb_ceil(RUN_BYTES, panel_work), threads);
+        qb_share(isa->multiply, &block, weight->panels, qb_ceil(RUN_BYTES, panel_work) * LEAST, threads);
     }
     qb_release_threads(threads);
     free(block.spans);

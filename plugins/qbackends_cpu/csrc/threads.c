@@ -61,7 +61,10 @@ static void drain(void *argument) {
     queue *q = argument;
     int64_t first = atomic_load(&q->next);
     while (first < q->items) {
-        int64_t run = qb_ceil(q->items - first, 2 * q->threads * q->least) * q->least;
+#ifndef DIV
+#define DIV 20
+#endif
+        int64_t run = qb_ceil((q->items - first) * 10, DIV * q->threads * q->least) * q->least;
         int64_t last = qb_min(first + run, q->items);
         if (atomic_compare_exchange_weak(&q->next, &first, last)) {
             q->work(q->block, first, last);

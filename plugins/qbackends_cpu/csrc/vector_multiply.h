@@ -106,30 +106,39 @@ INLINE void add_chunk(operands w, int64_t i, int rows, uint8_t *spans, words dot
     }
 }
 
-/* Adds one span to the totals of a tile of rows. */
-INLINE void add_span(operands w, int rows, uint8_t *spans, floats totals[][VECTORS]) {
-    const int64_t stride = qb_span_bytes(w.kind, w.count);
-    words dots[TILE][VECTORS];
+INLINE void begin_span(operands w, int rows, const uint8_t *spans, words dots[][VECTORS]) {
     EACH_ROW {
-        const uint32_t minus_sum = ((const qb_header *)(spans + row * stride))->minus_sum;
+        const qb_header *header = (const qb_header *)(spans + row * qb_span_bytes(w.kind, w.count));
+        const uint32_t minus_sum = header->minus_sum;
         EACH_VECTOR dots[row][v] = w.kind == TABLE ? (words){0} : w.group->zeros[v] * minus_sum;
     }
+}
+
+INLINE void end_span(operands w, int rows, const uint8_t *spans, words dots[][VECTORS],
+                     floats totals[][VECTORS]) {
+    EACH_ROW {
+        const qb_header *header = (const qb_header *)(spans + row * qb_span_bytes(w.kind, w.count));
+        const float scale = header->scale;
+        EACH_VECTOR {
+            floats dot = (floats)dots[row][v];
+            if (w.kind != TABLE) dot = __builtin_convertvector((ints)dot, floats) * scale;
+            totals[row][v] = multiply_add(dot, w.group->scales[v], totals[row][v]);
+        }
+    }
+}
+
+/* Adds one span to the totals of a tile of rows. */
+INLINE void add_span(operands w, int rows, uint8_t *spans, floats totals[][VECTORS]) {
+    words dots[TILE][VECTORS];
+    begin_span(w, rows, spans, dots);
 #pragma GCC unroll 1
     for (int64_t i = 0; i < w.count; i++) {
-        if (w.bits) prefetch(w.chunks + i * w.bits * LINE, w.bits * LINE);
         /* With too few registers for both, the dots wait in memory and the partial sums do not. */
         if (w.kind == NARROW && w.count > 1 && (2 * rows + 1) * VECTORS + 2 > REGISTERS)
             __asm__("" : "+m"(dots));
         add_chunk(w, i, rows, spans, dots);
     }
-    EACH_ROW {
-        const float scale = ((const qb_header *)(spans + row * stride))->scale;
-        EACH_VECTOR {
-            floats dot = w.kind == TABLE ? (floats)dots[row][v]
-                                         : __builtin_convertvector((ints)dots[row][v], floats) * scale;
-            totals[row][v] = multiply_add(dot, w.group->scales[v], totals[row][v]);
-        }
-    }
+    end_span(w, rows, spans, dots, totals);
 }
 
 INLINE void add_tiles(qb_kind kind, int64_t count, int64_t rows, words decoded[][VECTORS],
@@ -188,27 +197,74 @@ INLINE void store_row(const qb_block *block, int64_t row, int64_t panel,
     if (left < PANEL) memcpy(y, tail, (size_t)(left * size));
 }
 
-/* `few` is the number of rows if they are few enough to decode in registers, and 0 if not. */
-INLINE void multiply_panel(qb_kind kind, int bits, int few, const qb_block *block, int64_t index,
-                           const table *levels) {
+INLINE void multiply_many(qb_kind kind, int bits, const qb_block *block, int64_t first,
+                          int64_t last, const table *levels) {
     const qb_weight *weight = block->weight;
-    const int64_t rows = few ? few : block->rows;
-    const uint8_t *panel = weight->data + index * weight->panel_bytes;
-    uint8_t *spans = block->spans;
-    floats many[MAX_ROWS][VECTORS], some[TILE][VECTORS], (*totals)[VECTORS] = few ? some : many;
-    memset(totals, 0, (size_t)rows * sizeof totals[0]);
-    prefetch(panel, weight->codes_at);
-    EACH_SPAN(span, &weight->shape) {
-        const grid group = load_grid(kind, bits, weight, panel, span.group);
-        const uint8_t *chunks = panel + weight->codes_at + span.first * bits * LINE;
-        const operands w = {kind, bits, span.count, chunks, NULL, levels, &group};
-        if (few)
-            add_span(w, few, spans, totals);
-        else
-            add_span_to_many(w, rows, spans, totals);
-        spans += rows * qb_span_bytes(kind, span.count);
+    floats totals[MAX_ROWS][VECTORS];
+    for (int64_t index = first; index < last; index++) {
+        const uint8_t *panel = weight->data + index * weight->panel_bytes;
+        uint8_t *spans = block->spans;
+        memset(totals, 0, (size_t)block->rows * sizeof totals[0]);
+        prefetch(panel, weight->codes_at);
+        EACH_SPAN(span, &weight->shape) {
+            const grid group = load_grid(kind, bits, weight, panel, span.group);
+            const uint8_t *chunks = panel + weight->codes_at + span.first * bits * LINE;
+            const operands w = {kind, bits, span.count, chunks, NULL, levels, &group};
+            add_span_to_many(w, block->rows, spans, totals);
+            spans += block->rows * qb_span_bytes(kind, span.count);
+        }
+        for (int64_t row = 0; row < block->rows; row++) store_row(block, row, index, totals[row]);
     }
-    for (int64_t row = 0; row < rows; row++) store_row(block, row, index, totals[row]);
+}
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+
+INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block, int64_t first,
+                         int64_t last, const table *levels) {
+    const qb_weight *weight = block->weight;
+    const int64_t apart = qb_ceil(last - first, STREAMS), leap = apart * weight->panel_bytes;
+    for (int64_t lowest = first; lowest < first + apart; lowest++) {
+        const int64_t streams = qb_ceil(last - lowest, apart);
+        const uint8_t *panel = weight->data + lowest * weight->panel_bytes;
+        floats totals[STREAMS][2][VECTORS];
+        words dots[STREAMS][2][VECTORS];
+        grid groups[STREAMS];
+        for (int s = 0; s < STREAMS; s++) EACH_ROW EACH_VECTOR totals[s][row][v] = (floats){0};
+        uint8_t *spans = block->spans;
+#ifdef PH
+        for (int64_t s = 0; s < streams; s++)
+            for (int64_t at = 0; at < weight->codes_at; at += LINE) __builtin_prefetch(panel + s * leap + PH * weight->panel_bytes + at);
+#endif
+        EACH_SPAN(span, &weight->shape) {
+            operands w = {kind, bits, span.count, .levels = levels};
+            for (int64_t s = 0; s < streams; s++) {
+                groups[s] = load_grid(kind, bits, weight, panel + s * leap, span.group);
+                w.group = &groups[s];
+                begin_span(w, rows, spans, dots[s]);
+            }
+            for (int64_t i = 0; i < span.count; i++)
+#pragma GCC unroll 1
+                for (int64_t s = 0; s < streams; s++) {
+                    words sums[2][VECTORS];
+                    w.chunks = panel + s * leap + weight->codes_at + span.first * bits * LINE;
+#ifdef PB
+                    prefetch(w.chunks + i * bits * LINE, bits * LINE);
+#endif
+                    __asm__ volatile("" ::: "memory");
+                    EACH_ROW EACH_VECTOR sums[row][v] = dots[s][row][v];
+                    add_chunk(w, i, rows, spans, sums);
+                    EACH_ROW EACH_VECTOR dots[s][row][v] = sums[row][v];
+                }
+            for (int64_t s = 0; s < streams; s++) {
+                w.group = &groups[s];
+                end_span(w, rows, spans, dots[s], totals[s]);
+            }
+            spans += rows * qb_span_bytes(kind, span.count);
+        }
+        for (int64_t s = 0; s < streams; s++)
+            EACH_ROW store_row(block, row, lowest + s * apart, totals[s][row]);
+    }
 }
 
 /* A function for each case keeps the compiler's register allocation apart. */
@@ -216,8 +272,10 @@ INLINE void multiply_panel(qb_kind kind, int bits, int few, const qb_block *bloc
     static TARGET void name(qb_block *block, int64_t first, int64_t last) {                        \
         table levels;                                                                              \
         if (kind == TABLE) levels = load_table(block->weight->shape.levels);                       \
-        for (int64_t panel = first; panel < last; panel++)                                         \
-            multiply_panel(kind, bits, few, block, panel, &levels);                                \
+        if (few)                                                                                   \
+            multiply_few(kind, bits, few, block, first, last, &levels);                            \
+        else                                                                                       \
+            multiply_many(kind, bits, block, first, last, &levels);                                \
     }
 #define KERNELS(name, kind, bits)                                                                  \
     KERNEL(name##_many, kind, bits, 0)                                                             \

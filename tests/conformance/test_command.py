@@ -1,0 +1,90 @@
+"""The command and the pytest entry, on plugins installed by entry point."""
+
+import json
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+from qbackends_conformance.results import Job, Options, Result, Run, Survey
+
+COMMAND = ("-m", "qbackends", "conformance")
+QUICK = ("--only", "tolerance/mixed-dtypes")
+
+
+def backends(*names):
+    return [word for name in names for word in ("--backend", name)]
+
+
+def test_every_outcome_is_reported_and_the_others_still_run(python, tmp_path):
+    names = ["crashes", "hangs", "ATenthOfAPercentOff", "declines", "chatty"]
+    files = ["--json", "r.json", "--junit", "new/r.xml", "--markdown", "r.md"]
+    done = python(*COMMAND, *backends(*names), *QUICK, "--timeout", 5, *files)
+    assert done.returncode == 1, done.stderr
+
+    report = json.loads((tmp_path / "r.json").read_text())
+    crashed, hung, wrong, declined, chatty = report["results"]
+    assert [r["status"] for r in report["results"]] == [
+        *("crashed", "hung", "failed", "declined", "passed")
+    ]
+    assert [report["backends"][name]["verdict"] for name in names] == ["failed"] * 4 + ["passed"]
+    assert "SIGSEGV" in crashed["message"]
+    assert "int8, 256->32, float32 on cpu, 3 rows" in crashed["message"]
+    assert "planted_installed.py" in hung["message"]
+    assert "values are wrong: at [" in wrong["message"]
+    assert (declined["cases"], chatty["cases"]) == (0, 6)
+
+    for text in (done.stdout, (tmp_path / "r.md").read_text()):
+        assert "it ran nothing: it needs an abacus; fit one" in text
+        assert f"torch {report['environment']['torch']}" in text
+        assert report["environment"]["hardware"] in text
+        assert wrong["repeat"] in text
+    suites = ElementTree.parse(tmp_path / "new/r.xml").getroot()
+    counts = [(suite.get("errors"), suite.get("failures")) for suite in suites]
+    assert counts == [("1", "0"), ("1", "0"), ("0", "1"), ("0", "1"), ("0", "0")]
+
+    again = python("-m", *shlex.split(wrong["repeat"]))
+    assert again.returncode == 1
+    assert wrong["message"] in again.stdout
+
+
+def test_interpreted_and_compiled_are_kept_apart_beside_a_fatal_plugin(python, tmp_path):
+    arguments = [*backends("interpreted"), *QUICK, "--only", "hardware", "--json", "r.json"]
+    done = python(*COMMAND, *arguments, plugins=("installed", "fatal"), TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "checks: 1 interpreted, 1 compiled" in done.stdout
+    _, compiled = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert compiled["notes"] == ["TRITON_INTERPRET is None"]
+
+
+def test_unknown_names_fail(python):
+    done = python(*COMMAND, *backends("nope", "right"), "--only", "shape", "--device", "tpu")
+    assert done.returncode == 1
+    for text in ("Cannot find the backend 'nope'", "no such topic or check", "the devices here"):
+        assert text in done.stdout
+
+
+def test_from_pytest(python):
+    suite = ("--pyargs", "qbackends_conformance", "-p", "qbackends_conformance.options")
+    done = python("-m", "pytest", *suite, *backends("right", "declines"), *QUICK, "-rf")
+    assert "1 failed, 2 passed, 1 skipped" in done.stdout, done.stdout
+    assert "test_verdict[declines]" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "named", "verdict"),
+    [
+        ({"shapes/a": "passed", "models/a": "declined"}, True, "passed"),
+        ({"shapes/a": "passed", "concurrency/a": "declined"}, False, "failed"),
+        ({"shapes/a": "declined", "hardware/sm_80": "passed"}, True, "failed"),
+        ({"shapes/a": "declined"}, False, "declined"),
+        ({"concurrency/a": "skipped"}, True, "failed"),
+    ],
+)
+def test_a_backend_passes_only_on_what_it_ran(outcomes, named, verdict):
+    results = [
+        Result(Job("b", "cpu", name, "compiled" if "sm_" in name else "ran"), status)
+        for name, status in outcomes.items()
+    ]
+    run = Run(Options(backends=("b",) * named), Survey(backends={"b": ""}), results)
+    assert run.verdict("b")[0] == verdict
+    assert run.passed == (verdict == "passed")
