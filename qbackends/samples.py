@@ -5,11 +5,16 @@ from torch import Tensor
 
 from . import bitpack
 from .interface import LayerSpec
+from .scheme import Scheme
 from .weight import QuantWeight
 
 
 def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
-    """Uniform codes and zero points on ``spec.device``, with weights of the order of 0.05."""
+    """Uniform codes and zero points on ``spec.device``, with weights of the order of 0.05.
+
+    The scales are as wide as rounding makes them, since a backend may have a kernel for each
+    width: float32 for plain int8 and for code books in float32, and float16 otherwise.
+    """
     scheme, rows, width = spec.scheme, spec.out_features, spec.in_features
     generator = torch.Generator().manual_seed(seed)
     packed = torch.empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32, device="cpu")
@@ -24,7 +29,9 @@ def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
     if not scheme.symmetric:
         zeros = torch.empty_like(scales, dtype=torch.uint8)
         zeros.random_(0, 1 << scheme.bits, generator=generator)
-    return QuantWeight(scheme, width, packed, scales.half(), zeros).to(spec.device)
+    if not (scheme == Scheme(8) or (scheme.codebook and spec.dtype.itemsize > 2)):
+        scales = scales.half()
+    return QuantWeight(scheme, width, packed, scales, zeros).to(spec.device)
 
 
 def exact_input(spec: LayerSpec, rows: int, seed: int = 0) -> Tensor:
