@@ -8,6 +8,8 @@ from .interface import LayerSpec, QuantLinear
 
 ROWS = (1, 5, 40)
 """Kernels usually have one path for decoding, one for small batches and one for prompts."""
+ACCELERATOR_ROWS = (1, 2, 5, 20, 40, 160)
+"""A GPU kernel has more, and hands the longest inputs to the vendor's library, which can fail."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -35,11 +37,12 @@ def refusal(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
 def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
     kernel = backend(samples.random_weight(spec), spec)
     weight = samples.random_weight(spec)  # a copy that the kernel cannot have touched
-    x = samples.exact_input(spec, max(ROWS))
+    counts = ROWS if spec.device.type == "cpu" else ACCELERATOR_ROWS
+    x = samples.exact_input(spec, max(counts))
     # The exact product costs more than the kernel's, so only these rows are compared.
-    compared = sorted({0, *(rows - 1 for rows in ROWS)})
+    compared = sorted({0, *(rows - 1 for rows in counts)})
     exact, bound = tolerance.expected(x[compared], weight)
-    for rows in ROWS:
+    for rows in counts:
         y = kernel.matmul(x[:rows].clone())
         if (y.shape, y.dtype, y.device) != ((rows, spec.out_features), x.dtype, x.device):
             return f"for {rows} rows it gave {y.dtype} {list(y.shape)} on {y.device}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import planning, surgery
 from ..errors import CheckpointError, UsageError
 from ..methods import rtn
-from ..nn import floats, state
+from ..nn import floats, sharded, state
 from ..nn.linear import Linear
 from ..planning import Plan, SchemeRequest
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
+from . import placement
 
 _METHOD = "qbackends"
+_GROUP_BYTES = 5  # at most: a float32 scale and a zero point
 _LEFT_BY_OTHERS = (
     *("hf_quantizer", "is_quantized", "quantization_method"),
     *("is_loaded_in_8bit", "is_loaded_in_4bit", "is_8bit_serializable", "is_4bit_serializable"),
@@ -90,6 +91,8 @@ class Quantizer(HfQuantizer):
     quantization_config: QuantConfig
     is_trainable = True
     is_compileable = True
+    _device_map: Any = None
+    _max_memory: Any = None
 
     def is_serializable(self, safe_serialization: bool | None = None) -> bool:
         return True
@@ -100,26 +103,36 @@ class Quantizer(HfQuantizer):
                 "from_pretrained needs transformers 5 for qbackends. Upgrade it, or load the float "
                 "model and call qbackends.apply(model)."
             )
-        places = set(device_map.values()) if isinstance(device_map, dict) else set()
-        if len(places) > 1 or "disk" in places:
-            raise UsageError("device_map must put the whole model on one device.")
+        # A second call brings the map that "auto" came to, which for an emptied model says nothing.
+        if self._device_map is None or not self.pre_quantized:
+            self._device_map = device_map
 
     def update_device_map(self, device_map: Any) -> Any:
-        if isinstance(device_map, str):  # "auto" and the like
-            available = torch.accelerator.is_available()
-            return {"": torch.accelerator.current_accelerator() if available else "cpu"}
-        return device_map
+        is_late = self.pre_quantized and isinstance(device_map, dict) and _is_spread(device_map)
+        return {"": "cpu"} if is_late else device_map
+
+    def adjust_max_memory(self, max_memory: Any) -> Any:
+        self._max_memory = dict(max_memory)
+        return max_memory
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self.pre_quantized or param_name not in self._streamed:
+            return param.element_size()
+        scheme = self._specs[self._streamed[param_name][0]].scheme
+        return scheme.bits / 8 + _GROUP_BYTES / (scheme.group_size or param.shape[-1])
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> list[Any]:
         return [] if self.pre_quantized else conversions
 
     def _process_model_before_weight_loading(
-        self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **kwargs: Any
+        self, model: Any, checkpoint_files: Any = None, **kwargs: Any
     ) -> None:
+        self._is_sharded = _wants_shards(model.config)
         if self.pre_quantized:
-            self._set_aside(model, device_map, checkpoint_files)
+            self._set_aside(model, checkpoint_files)
             return
-        # Tied weights wait for transformers to tie them. The rest are rounded as they arrive.
+        # Tied weights wait for transformers to tie them, and shards for their other parts. The
+        # rest are rounded as they arrive.
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         plan = self._plan(model)
         self._specs = {t.name: t.spec for t in plan.targets if f"{t.name}.weight" not in tied}
@@ -133,31 +146,34 @@ class Quantizer(HfQuantizer):
         self._weights: dict[str, QuantWeight] = {}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return not self.pre_quantized and param_name in self._streamed
+        return not self.pre_quantized and self._streams(param_name)
+
+    def _streams(self, key: str) -> bool:
+        """What accelerate offloads must reach it in float, and is rounded afterwards."""
+        if key not in self._streamed or self._is_sharded:
+            return False
+        return not placement.is_offloaded(key, self._device_map or {})
 
     def get_quantize_ops(self) -> Quantizer:
         return self
 
-    def convert(
-        self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **kwargs: Any
-    ) -> dict[str, Tensor]:
-        """Keep the weights that we round, and leave their parameters on the meta device."""
+    def convert(self, tensors: dict[str, Any], model: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Keep the weights that we round, and give their parameters a NaN that takes no room."""
         others = {}
         for key, value in tensors.items():
             value = value[0] if isinstance(value, list) else value
-            if key not in self._streamed:
+            if not self._streams(key):
                 others[key] = value
                 continue
             wanted, owner = model.get_parameter(key), model.get_submodule(key.rpartition(".")[0])
             if value.shape != wanted.shape:
                 raise CheckpointError(f"'{key}' is {list(value.shape)}, not {list(wanted.shape)}.")
+            others[key] = value.new_full((), torch.nan, dtype=wanted.dtype).expand(value.shape)
             if floats.is_conv1d(owner) or getattr(owner, "is_transposed", False):
                 value = value.mT
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
                 self._weights[name] = _rounded(name, matrix, self._specs[name].scheme)
-            wanted._is_hf_initialized = True
-            missing_keys.discard(key)
         return others
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -176,7 +192,12 @@ class Quantizer(HfQuantizer):
         plan, selector = self._plan(model), Selector.of(self.quantization_config.backend)
         for names, experts in plan.experts:
             surgery.replace(model, names, experts)
-        streamed = {name for names in self._streamed.values() for name in names}
+        streamed = {
+            name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
+        }
+        with sharded.together(self._is_sharded):
+            for target in plan.targets:
+                target.local_spec()
         for target in plan.targets:
             weight = self._weights.pop(target.name, None)
             if weight is None and target.name in streamed:
@@ -184,17 +205,22 @@ class Quantizer(HfQuantizer):
                 continue
             if weight is None:
                 weight = _rounded(target.name, target.matrix(), target.spec.scheme)
-            target.spec = replace(target.spec, device=weight.device)
-            chosen = selector.for_head(target.spec) if target.is_head else selector
+            chosen = selector.for_head(target.local_spec()) if target.is_head else selector
             surgery.install(model, target, weight, chosen)
+        if self._weights:
+            raise UsageError(
+                f"The scheme function chose {layer_name(next(iter(self._weights)))} once and not "
+                "the next time. It must depend on a layer's name, type and shape alone."
+            )
         for module, reason in plan.floats:
             surgery.keep_float(module, reason)
 
-    def _set_aside(self, model: Any, device_map: Any, files: list[str] | None) -> None:
+    def _set_aside(self, model: Any, files: list[str] | None) -> None:
         """Empty the model, so that transformers reads nothing: it would not check what it read."""
         if not files:
             raise UsageError("A quantized state dict goes through model.load_state_dict.")
-        device = next(iter(device_map.values())) if device_map else "cpu"
+        places = self._device_map
+        device = next(iter(places.values())) if places and not _is_spread(places) else "cpu"
         self._request = {"path": Path(files[0]), "device": device, "dtype": model.config.dtype}
         # transformers asks the first parameter for the model's device.
         model._modules, model._parameters, model._buffers = {}, {}, {}
@@ -202,13 +228,35 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_missing = model._keys_to_ignore_on_load_unexpected = {""}
         model.all_tied_weights_keys = {}
         model._is_hf_initialized = True
+        model._resolve_parallel_plans = lambda distributed_config: ({}, {}, {})
 
     def _open(self, model: Any) -> None:
         from ..checkpoints.loading import load  # not at the top: it imports this module
 
+        distributed_config = getattr(model.config, "distributed_config", None)
         loaded = load(**self._request, model=type(model), config=model.config)
         vars(loaded).pop("generation_config", None)
         vars(model).update(vars(loaded))
+        del loaded, model._resolve_parallel_plans
+        if self._is_sharded:
+            placement.shard(model, distributed_config, model._mesh_manager)
+        elif _is_spread(self._device_map):
+            placement.dispatch(model, self._device_map, self._max_memory)
+
+
+def _is_spread(device_map: Any) -> bool:
+    """Whether a device map may name the disk or more than one device."""
+    if not isinstance(device_map, dict):
+        return device_map is not None
+    return len(set(device_map.values())) > 1 or "disk" in device_map.values()
+
+
+def _wants_shards(config: Any) -> bool:
+    wanted = getattr(config, "distributed_config", None)
+    for kind in ("dp_size", "pp_size", "ep_size"):
+        if (getattr(wanted, kind, None) or 1) > 1:
+            raise UsageError(f"A quantized model can be split by tp_size only, not by {kind}.")
+    return (getattr(wanted, "tp_size", None) or 1) > 1
 
 
 def _rounded(name: str, matrix: Tensor, scheme: Scheme) -> QuantWeight:

@@ -74,7 +74,7 @@ def local_indices(weight: Any) -> tuple[Tensor, Tensor]:
 
     found = []
     for dim, length in enumerate(weight.shape):
-        index = torch.arange(length, device=weight.device).unsqueeze(1 - dim)
+        index = torch.arange(length, device=weight.device_mesh.device_type).unsqueeze(1 - dim)
         kept = [p if getattr(p, "dim", -1) == dim else Replicate() for p in weight.placements]
         local = distribute_tensor(index, weight.device_mesh, kept, src_data_rank=None).to_local()
         found.append(local.flatten())

@@ -24,7 +24,9 @@ def test_lora_gradients_are_those_of_the_dequantized_model(family):
     for base in (dequantized_twin(tiny(family), model), model):
         adapted = lora(base).eval()
         loss(adapted).backward()
-        gradients.append(torch.cat([p.grad.flatten() for p in adapted.parameters() if p.requires_grad]))
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in adapted.parameters() if p.requires_grad])
+        )
     assert distance(*gradients) < 1e-4
 
 
@@ -74,7 +76,9 @@ def test_apply_after_lora_leaves_the_adapter_trainable():
     model = lora(tiny())
     trainable = [p for p in model.parameters() if p.requires_grad]
     loss(qbackends.apply(model)).backward()
-    assert isinstance(model.base_model.model.model.layers[0].mlp.up_proj.base_layer, qbackends.Linear)
+    assert isinstance(
+        model.base_model.model.model.layers[0].mlp.up_proj.base_layer, qbackends.Linear
+    )
     assert all(parameter.grad is not None for parameter in trainable)
 
 

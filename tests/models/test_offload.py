@@ -25,8 +25,8 @@ def offloaded(model):
     return {name for name, layer in layers(model).items() if not list(layer.buffers())}
 
 
-def assert_same_model(model, backend):
-    resident = qbackends.apply(base(), "int4", backend=backend)
+def assert_same_model(model, backend, skip=()):
+    resident = qbackends.apply(base(), "int4", backend=backend, skip=skip)
     for _ in range(2):
         assert torch.equal(logits(model), logits(resident))
     options = {"max_new_tokens": 4, "do_sample": False}
@@ -50,7 +50,9 @@ def test_a_device_map_with_a_disk(route, backend, tmp_path):
         model = Auto.from_pretrained(tmp_path / "float", quantization_config=config, **placement)
     else:
         model.save_pretrained(tmp_path / "ours")
-        model = qbackends.apply(Auto.from_pretrained(tmp_path / "ours", **placement), backend=backend)
+        model = qbackends.apply(
+            Auto.from_pretrained(tmp_path / "ours", **placement), backend=backend
+        )
     assert offloaded(model) == {name for name in layers(model) if "layers.1" in name}
     assert "offloaded" in str(qbackends.report(model))
     assert_same_model(model, backend)
@@ -64,17 +66,35 @@ def test_cpu_offload_and_coming_back(backend, apply_first):
         qbackends.apply(model, "int4", backend=backend)
     accelerate.cpu_offload(model, torch.device("cpu"))
     qbackends.apply(model, "int4", backend=None if apply_first else backend)
-    assert offloaded(model) == layers(model).keys() - {"lm_head"}
-    assert_same_model(model, backend)
+    # A tied table stays resident. Offloading a float model has already untied it.
+    assert offloaded(model) == layers(model).keys() - ({"lm_head"} if apply_first else set())
+    skip = () if apply_first else "embed_tokens"
+    assert_same_model(model, backend, skip)
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert not offloaded(model)
-    assert_same_model(model, backend)
+    assert_same_model(model, backend, skip)
 
 
 def test_a_map_inferred_from_the_quantized_sizes(tmp_path):
     model = qbackends.apply(base(), "int4", backend="cpu")
-    device_map = accelerate.infer_auto_device_map(model, {"cpu": qbackends.report(model).nbytes // 2})
+    device_map = accelerate.infer_auto_device_map(
+        model, {"cpu": qbackends.report(model).nbytes // 2}
+    )
     assert set(device_map.values()) == {"cpu", "disk"}
     accelerate.dispatch_model(model, device_map, offload_dir=tmp_path)
     assert offloaded(model)
     assert_same_model(model, "cpu")
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_auto_spills_to_disk_by_quantized_size(quantized, tmp_path):
+    model = tiny(num_hidden_layers=6)
+    float_size = qbackends.report(model).nbytes
+    options = {} if quantized else {"quantization_config": qbackends.QuantConfig("int4")}
+    (qbackends.apply(model, "int4") if quantized else model).save_pretrained(tmp_path / "model")
+    expected = logits(qbackends.apply(model, "int4"))
+    options |= {"device_map": "auto", "offload_folder": tmp_path / "offload"}
+    for room, spills in [(float_size // 2, False), (float_size // 8, True)]:
+        loaded = Auto.from_pretrained(tmp_path / "model", max_memory={"cpu": room}, **options)
+        assert bool(offloaded(loaded)) == spills
+        assert torch.equal(logits(loaded), expected)

@@ -1,0 +1,1 @@
+"""What other libraries need in order to load, place and save a quantized model."""
