@@ -7,7 +7,7 @@ import torch
 
 import helpers
 import qbackends
-from helpers import distance, layers, logits, run_python, tiny, token_ids
+from helpers import distance, layers, logits, run_ranks, tiny, token_ids
 
 
 def base(name):
@@ -28,9 +28,8 @@ def ranks(tmp_path_factory):
     for name in ("tied", "untied", "odd"):
         base(name).save_pretrained(folder / name)
         qbackends.apply(base(name), "int4-g32").save_pretrained(folder / f"{name}-int4")
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     script = Path(__file__).with_name("tensor_parallel_rank.py")
-    result = run_python(*launch.split(), script, folder, path=Path(helpers.__file__).parent)
+    result = run_ranks(script, folder, path=Path(helpers.__file__).parent)
     assert result.returncode == 0, result.stderr
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
 

@@ -62,6 +62,12 @@ def run_python(*arguments, path=None, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+def run_ranks(*arguments, **options):
+    """Run a script in two processes on loopback, as torchrun does."""
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    return run_python(*launch.split(), *arguments, **options)
+
+
 def install_plugin(folder, name, source):
     """Make ``folder`` hold an installed distribution whose entry point is ``source``."""
     (folder / f"plugin_{name}.py").write_text(textwrap.dedent(source))
