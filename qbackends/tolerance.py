@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .weight import QuantWeight
 
+_BLOCK = 1 << 17
+"""Weights compared at a time with a few rows: 1 MiB in float64, which stays in the cache."""
 _FLOAT32_ROUNDING = 2.0**-24
 _DRIFT = 2.0**-14
 """Relative error that does not average out: a float32 sum of 4096 equal terms rounds the same
@@ -25,16 +27,19 @@ def expected(
     x = x.detach().cpu().double()
     exact = x.new_empty(x.shape[0], weight.out_features)
     bound = torch.empty_like(exact)
-    for rows, block in weight.blocks():
-        block = block.to("cpu")
+    sizes, squares = x.abs(), x.square()
+    count = max(16, _BLOCK // weight.in_features) * (1 if len(x) <= 16 else 8)
+    for start in range(0, weight.out_features, count):
+        rows = slice(start, start + count)
+        block = weight.select(rows).to("cpu")
         values = block.dequantize().double()
         exact[:, rows] = x @ values.T
         size = exact[:, rows].abs()
         # A kernel may multiply by the code and take the zero point off afterwards, so its
         # terms are as large as the grid's reach even where the weight is zero.
         terms = values.abs().add_(_reach(block, info.smallest_normal))
-        total = x.abs() @ terms.T
-        spread = (x.square() @ terms.square_().T).sqrt()
+        total = sizes @ terms.T
+        spread = (squares @ terms.square_().T).sqrt()
         # Summing K terms in float32: each addition rounds a partial sum, and the errors add
         # like a random walk.
         error = _FLOAT32_ROUNDING * (2 * math.sqrt(x.shape[1]) * (size + 2 * spread) + 4 * total)
@@ -44,7 +49,7 @@ def expected(
         if activation_bits is not None:
             # Each input moves by up to half a step of its row's grid: 2 steps is 7 deviations.
             # Declaring fewer than 8 bits buys no more room.
-            step = x.abs().amax(1, keepdim=True) / (2 ** (max(activation_bits, 8) - 1) - 1)
+            step = sizes.amax(1, keepdim=True) / (2 ** (max(activation_bits, 8) - 1) - 1)
             error += 2 * step * values.norm(dim=1)
         bound[:, rows] = error
     return exact, bound

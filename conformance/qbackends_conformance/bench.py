@@ -62,10 +62,14 @@ class Bench:
         self.subject.case(", ".join(filter(None, [str(self.spec), f"{len(x)} rows", what])))
         fenced = x.new_full((x.numel() + 2 * _GUARD + offset,), torch.nan)
         inside = fenced[_GUARD + offset : -_GUARD].view(x.shape).copy_(x)
-        before = fenced.clone()
+        before, version = fenced.clone(), fenced._version
         y = self.kernel.matmul(inside)
         require(isinstance(y, Tensor), f"matmul returned {type(y).__name__}, not a tensor")
         require(same(fenced, before), "matmul wrote to its input, or next to it")
+        require(
+            fenced._version == version or self.subject.backend.interpreted,
+            "matmul wrote to its input and put it back, but another thread may be reading it",
+        )
         require(y.dtype == x.dtype, f"the result is {y.dtype}, but the input is {x.dtype}")
         require(y.device == x.device, f"the result is on {y.device}, not {x.device}")
         require(not overlaps(y, fenced), "the result shares memory with the input")

@@ -11,8 +11,9 @@ import torch
 
 from qbackends import QuantWarning
 
+from . import settings
 from .results import Job, Result
-from .subject import Failure, Skip, Subject
+from .subject import Failure, Skip, Subject, require
 
 Body = Callable[[Subject], None]
 
@@ -50,7 +51,9 @@ def execute(found: Check, subject: Subject, job: Job) -> Result:
             warnings.simplefilter("ignore")
             # The core answers a failed call from elsewhere and warns. Here that must not pass.
             warnings.filterwarnings("error", "(?s).*(failed|automatically)", QuantWarning)
-            found.body(subject)
+            with settings.kept() as changed:
+                found.body(subject)
+        require(not changed, f"it changed {' and '.join(changed)} for the whole process")
         if not subject.cases:
             status, message = "declined", next(iter(subject.declined), "it accepted no layer")
     except Skip as reason:

@@ -18,6 +18,7 @@ TOPICS = (
     "compile",
     "copies",
     "offload",
+    "sharding",
 )
 ESSENTIAL = TOPICS[:3]
 """A backend that declines the whole of one of these has shown too little to pass."""
@@ -99,6 +100,8 @@ class Run:
     def verdict(self, backend: str) -> tuple[str, str]:
         """The word "passed", "failed" or "declined", and the reason for it."""
         results = self.of(backend)
+        if backend in self.survey.problems:
+            return "failed", self.survey.problems[backend]
         if bad := [result.job.topic for result in results if result.status in BAD]:
             return "failed", f"in {', '.join(dict.fromkeys(bad))}"
         passed = [result.job for result in results if result.status == "passed"]

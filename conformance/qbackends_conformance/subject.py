@@ -50,6 +50,8 @@ class Subject:
     full: bool = False
     seed: int = 0
     heartbeat: Callable[[str, float], None] = lambda case, patience: None
+    variant: bool = False
+    """This is another code path of a backend that has had the whole suite."""
     current: str = ""
     cases: int = 0
     declined: dict[str, int] = field(default_factory=dict)

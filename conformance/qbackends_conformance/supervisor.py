@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -162,6 +164,33 @@ class Supervisor:
         if result.status == "failed" and job.device != "cpu":
             self.close()  # a device-side assert would fail every later check too
         return result
+
+    def run_all(self, jobs: Sequence[Job], lanes: int) -> Generator[Result, None, None]:
+        """Results as they come, with up to ``lanes`` backends running at once."""
+        if lanes == 1:
+            yield from map(self.run, jobs)
+            return
+        self.close()
+        futures: dict[Job, Future[Result]] = {job: Future() for job in jobs}
+
+        def work(backend: str) -> None:
+            with closing(Supervisor(self.options)) as lane:
+                lane._banned = self._banned
+                for job, future in futures.items():
+                    if job.backend == backend and future.set_running_or_notify_cancel():
+                        try:
+                            future.set_result(lane.run(job))
+                        except Exception as error:
+                            future.set_exception(error)
+
+        with ThreadPoolExecutor(lanes) as pool:
+            try:
+                for backend in dict.fromkeys(job.backend for job in jobs):
+                    pool.submit(work, backend)
+                yield from (future.result() for future in as_completed(futures.values()))
+            finally:
+                for future in futures.values():
+                    future.cancel()
 
     def _ask(self, job: Job | None) -> dict[str, Any]:
         self._worker = self._worker or Worker(compiling=job is not None and job.mode == "compiled")

@@ -17,6 +17,7 @@ import torch
 from qbackends import BackendError, diagnosis, registry
 from qbackends.errors import describe
 
+from . import settings
 from .results import LOADING, Job, Options, Result, Survey
 from .subject import Subject
 
@@ -27,10 +28,12 @@ def survey(options: Options, heartbeat: Heartbeat) -> Survey:
     """Describe the machine and list the jobs. No backend is run."""
     from .checks import for_backend
 
+    meddlers: dict[str, list[str]] = {}
     for point in entry_points(group="qbackends"):
         heartbeat(LOADING + point.module, 2)
-        with suppress(Exception, SystemExit):  # discovery records why
+        with settings.kept() as changed, suppress(Exception, SystemExit):  # discovery says why
             point.load()
+        meddlers.setdefault(point.module.partition(".")[0], []).extend(changed)
     heartbeat("listing the backends", 2)
     discovery, machine = registry.discover(), diagnosis.machine()
     found = Survey(problems={} if options.backends else dict(discovery.failures))
@@ -56,6 +59,8 @@ def survey(options: Options, heartbeat: Heartbeat) -> Survey:
         except Exception as error:
             found.problems[name] = str(error) if type(error) is BackendError else describe(error)
             continue
+        if changed := meddlers.get(backend.__module__.partition(".")[0], []):
+            found.problems[name] = f"importing it changed {' and '.join(changed)}; leave them alone"
         for check in checks.values():
             names = {check.name, check.name.partition("/")[0]}
             known |= names
@@ -73,7 +78,8 @@ def run(job: Job, options: Options, heartbeat: Heartbeat) -> Result:
     from .checks import for_backend
 
     heartbeat("loading the backend", 4)
-    backend = registry.find(job.backend)
+    with settings.kept():
+        backend = registry.find(job.backend)
     subject = Subject(backend, torch.device(job.device), options.full, options.seed, heartbeat)
     return execute(for_backend(backend)[job.check], subject, job)
 

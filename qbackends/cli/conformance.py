@@ -27,6 +27,7 @@ def conformance(
     timeout: Annotated[
         float, typer.Option(min=1, help="Seconds without progress after which a case has hung.")
     ] = 60,
+    jobs: Annotated[int, typer.Option(min=1, help="How many backends to test at once.")] = 1,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JSON here.")] = None,
     junit: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JUnit here.")] = None,
     markdown: Annotated[
@@ -53,8 +54,9 @@ def conformance(
     options = Options(backends, devices, checks, full, seed, timeout)
     with closing(Supervisor(options)) as supervisor:
         run = Run(options, supervisor.survey())
-        for job in track(run.survey.jobs, "Checking", "check"):
-            run.results.append(supervisor.run(job))
+        with closing(supervisor.run_all(run.survey.jobs, jobs)) as results:
+            run.results = [next(results) for _ in track(run.survey.jobs, "Checking", "check")]
+    run.results.sort(key=lambda result: run.survey.jobs.index(result.job))
     report.show(run)
     for path, writer in files:
         _write(path, writer(run))

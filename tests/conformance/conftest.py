@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from qbackends_conformance.catalog import execute
 from qbackends_conformance.checks import for_backend
 from qbackends_conformance.results import Job
@@ -18,8 +19,8 @@ sys.path.append(str(PLUGINS))
 def run_check():
     """Run one check on a class, in this process."""
 
-    def run(backend, name):
-        subject = Subject(backend, torch.device("cpu"))
+    def run(backend, name, **options):
+        subject = Subject(backend, torch.device("cpu"), **options)
         return execute(for_backend(backend)[name], subject, Job(backend.name, "cpu", name, "ran"))
 
     return run

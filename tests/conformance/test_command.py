@@ -5,6 +5,7 @@ import shlex
 from xml.etree import ElementTree
 
 import pytest
+
 from qbackends_conformance.results import Job, Options, Result, Run, Survey
 
 COMMAND = ("-m", "qbackends", "conformance")
@@ -18,7 +19,7 @@ def backends(*names):
 def test_every_outcome_is_reported_and_the_others_still_run(python, tmp_path):
     names = ["crashes", "hangs", "ATenthOfAPercentOff", "declines", "chatty"]
     files = ["--json", "r.json", "--junit", "new/r.xml", "--markdown", "r.md"]
-    done = python(*COMMAND, *backends(*names), *QUICK, "--timeout", 5, *files)
+    done = python(*COMMAND, *backends(*names), *QUICK, "--timeout", 5, "--jobs", 2, *files)
     assert done.returncode == 1, done.stderr
 
     report = json.loads((tmp_path / "r.json").read_text())
@@ -54,6 +55,17 @@ def test_interpreted_and_compiled_are_kept_apart_beside_a_fatal_plugin(python, t
     assert "checks: 1 interpreted, 1 compiled" in done.stdout
     _, compiled = json.loads((tmp_path / "r.json").read_text())["results"]
     assert compiled["notes"] == ["TRITON_INTERPRET is None"]
+
+
+def test_stray_accesses_and_changed_settings_fail_their_own_backend_only(python, tmp_path):
+    names = ["right", "overreads", "scribbles", "meddler"]
+    arguments = [*backends(*names), "--only", "shapes/loads-in-bounds", "--json", "r.json"]
+    done = python(*COMMAND, *arguments, plugins=("installed", "meddler"))
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert [r["status"] for r in report["results"]] == ["passed", "crashed", "crashed", "passed"]
+    assert [report["backends"][name]["verdict"] for name in names] == ["passed"] + ["failed"] * 3
+    assert "a read past a tensor's end" in done.stdout
+    assert "importing it changed the float32 matmul precision" in done.stdout
 
 
 def test_unknown_names_fail(python):

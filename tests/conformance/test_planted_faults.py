@@ -3,9 +3,11 @@
 import threading
 
 import planted_arithmetic  # noqa: F401
+import planted_memory  # noqa: F401
 import pytest
 from planted_base import FAULTS, Right, Rounding
 from planted_state import SharedOutlierColumns
+
 from qbackends_conformance.checks import for_backend
 
 CASES = [(backend, name) for backend, names in FAULTS.items() for name in names]
@@ -42,6 +44,24 @@ class Locked(SharedOutlierColumns):
 @pytest.mark.parametrize("name", ["interleaved-cold", "layer-untouched"])
 def test_a_second_call_may_wait_on_a_lock(run_check, name):
     result = run_check(Locked, f"concurrency/{name}")
+    assert (result.status, result.message) == ("passed", "")
+
+
+class ThreadLocalScratch(Right):
+    schemes = ("int8",)
+
+    def __init__(self, weight, spec):
+        super().__init__(weight, spec)
+        self.local = threading.local()
+
+    def matmul(self, x):
+        self.local.input = x.float()
+        return self.product(self.local.input).to(x.dtype)
+
+
+@pytest.mark.parametrize("name", ["interleaved-paths", "layer-untouched"])
+def test_scratch_for_each_thread_is_no_race(run_check, name):
+    result = run_check(ThreadLocalScratch, f"concurrency/{name}")
     assert (result.status, result.message) == ("passed", "")
 
 

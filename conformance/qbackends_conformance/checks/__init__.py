@@ -5,6 +5,7 @@ from qbackends import QuantLinear
 from ..catalog import CHECKS, Check
 from ..results import TOPICS
 from . import (  # noqa: F401
+    bounds,
     copies,
     generation,
     hardware,
@@ -15,6 +16,8 @@ from . import (  # noqa: F401
     races,
     serving,
     shapes,
+    sharding,
+    startup,
     training,
 )
 
@@ -23,8 +26,10 @@ def for_backend(backend: type[QuantLinear]) -> dict[str, Check]:
     """Every check of ``backend`` by name, in the order to run them."""
     found = {**CHECKS, **hardware.checks(backend)}
 
-    def order(name: str) -> int:
-        # This one needs a process in which the backend has never been called.
-        return -1 if name == "concurrency/first-call" else TOPICS.index(name.partition("/")[0])
+    def order(name: str) -> tuple[bool, int, bool]:
+        # The first needs a process in which the backend has never been called. A fault that
+        # both a plain check and a fatal one can find is best told by the plain one.
+        topic = TOPICS.index(name.partition("/")[0])
+        return name != "concurrency/first-call", topic, name == "shapes/loads-in-bounds"
 
     return {name: found[name] for name in sorted(found, key=order)}

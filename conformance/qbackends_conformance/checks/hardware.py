@@ -39,7 +39,7 @@ def _variant(variant: str, subject: Subject) -> None:
     if alike == [variant] and len(variants) > 1 and not subject.full:
         subject.notes.append("this is the default code path, which every other topic ran")
         checks = [CHECKS["shapes/schemes"]]
-    other = replace(subject, backend=variants[variant])
+    other = replace(subject, backend=variants[variant], variant=True)
     try:
         for check in checks:
             check.body(other)

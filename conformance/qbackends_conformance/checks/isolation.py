@@ -2,6 +2,7 @@
 
 import random
 
+import numpy
 import torch
 
 from qbackends import QuantLinear, QuantWeight
@@ -114,6 +115,17 @@ def reused_memory(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
+def stale_scratch(subject: Subject) -> None:
+    """A small, odd call after a larger one full of NaN: padding left from that one would show."""
+    for spec in subject.families(100, 37):
+        bench, larger = Bench(subject, spec), Bench(subject, subject.near(spec, 384, 64))
+        for count in subject.pick((1, 5, 131), (3,)):
+            for spoiler, rows in ((larger, count), (larger, count + 3), (bench, count + 3)):
+                spoiler.call(spoiler.input(rows).fill_(torch.nan), "all NaN")
+                bench.verify(bench.input(count), "after a larger call that was all NaN")
+
+
+@check("tolerance", kernel=True)
 def thread_counts(subject: Subject) -> None:
     """The bits of a result do not depend on ``torch.set_num_threads``."""
     shapes = subject.pick([(1, 512, 1008), (37, 256, 301), (130, 128, 37), (3, 4096, 16)], [])
@@ -140,7 +152,7 @@ def _torch_products(x: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]
 
 @check("tolerance")
 def global_state(subject: Subject) -> None:
-    """Building and calling a layer leaves torch's settings and random generators alone."""
+    """Building and calling a layer leaves the thread's modes and the random generators alone."""
     for spec in subject.families(limit=3, dtypes=True):
         # Checks run on one thread with gradients off, so a plugin that forces those must show too.
         with threads(2), torch.enable_grad():
@@ -157,9 +169,7 @@ def _settings() -> dict[str, object]:
     return {
         "torch's random state": torch.get_rng_state().tolist(),
         "Python's random state": random.getstate(),
+        "NumPy's random state": repr(numpy.random.get_state()),
         "the number of threads": torch.get_num_threads(),
         "the gradient mode": torch.is_grad_enabled(),
-        "the default dtype": torch.get_default_dtype(),
-        "the float32 matmul precision": torch.get_float32_matmul_precision(),
-        "the handling of subnormal numbers": bool(torch.tensor(1e-39) * 2 > 0),
     }

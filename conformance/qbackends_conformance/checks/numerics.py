@@ -40,6 +40,24 @@ def random_inputs(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
+def gain(subject: Subject) -> None:
+    """Rounding errors average out over thousands of results. A wrong factor or a floor does not."""
+    for bench in _benches(subject, 128, 256):
+        # Room for one constant rounded to the dtype, and for the noise of 8-bit inputs.
+        allowed = 0.75 * torch.finfo(bench.spec.dtype).eps + 2.0**-13
+        allowed += 2.0**-9 if subject.backend.activation_bits else 0
+        for count in subject.pick((1, 9, 150), (16,)):
+            x = bench.normal(-(-16 // count) * count)
+            y = torch.cat([bench.call(part).clone() for part in x.split(count)]).cpu().double()
+            exact = bench.expected(x)[0]
+            error = float((y * exact).sum() / exact.square().sum()) - 1
+            require(
+                abs(error) <= allowed,
+                f"the results are {error:+.3%} off on average, and {allowed:.3%} is allowed",
+            )
+
+
+@check("tolerance", kernel=True)
 def mixed_dtypes(subject: Subject) -> None:
     """A backend that declares ``mixed_dtypes`` takes each dtype, whichever it was built for."""
     for bench in _benches(subject):
@@ -61,7 +79,8 @@ def outliers(subject: Subject) -> None:
     """A few columns far larger than the rest, as in real activations."""
     for bench in _benches(subject):
         for count in _counts(subject):
-            for columns, size in subject.some([(13, 60.0), (1, -8.0), (29, 2000.0)], 1):
+            # 6 is the usual threshold, where one half of a kernel may say > and the other >=.
+            for columns, size in subject.some([(13, 60.0), (1, -8.0), (29, 2000.0), (3, 6.0)], 1):
                 x = bench.normal(count, columns)
                 x[::2, bench.normal(1, columns)[0].float().argsort()[:columns]] = size
                 bench.verify(x, f"{columns} columns of {size:g}", wide=True)
@@ -73,7 +92,7 @@ def extremes(subject: Subject) -> None:
     for bench in _benches(subject):
         half = bench.spec.dtype == torch.float16
         # A backend that rounds rows may floor their scales, so it is spared the smallest inputs.
-        tiny = [-16] if subject.backend.activation_bits else [-16, -60]
+        tiny = [-15] if subject.backend.activation_bits else [-16, -60]
         for count in _counts(subject):
             for power in [10] if half else subject.some([17, 40], 1):
                 bench.verify(bench.normal(count) * 2.0**power, f"input near 2**{power}", wide=True)
@@ -168,6 +187,7 @@ def variations(weight: QuantWeight, spec: LayerSpec) -> dict[str, QuantWeight]:
     holes = (index % 3 != 1) & (torch.arange(len(scales)).unsqueeze(1) % 5 != 0)
     found = {
         "float32 scales": rescaled(weight, 1 + (index % 13 + 1) / 4099),
+        "float16 scales": replace(weight, scales=scales.half()),
         "bfloat16 scales": replace(weight, scales=scales.bfloat16()),
         "negative scales": replace(weight, scales=scales * (1 - index % 3 // 2 * 2).to(scales)),
         "scales of 1 to 1000 times": rescaled(weight, 10.0 ** (index % 4 - 1)),

@@ -1,11 +1,9 @@
 """Concurrency: pairs of calls, interleaved at every point."""
 
-import itertools
-import os
-import signal
-import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,8 +12,8 @@ from qbackends import QuantLinear, QuantWeight
 
 from ..bench import Bench, copied, identical, same
 from ..catalog import check
-from ..interleave import Interleaver, Point
-from ..subject import Failure, Skip, Subject
+from ..interleave import Interleaver
+from ..subject import Failure, Subject
 
 Call = Callable[[], Tensor]
 
@@ -47,7 +45,7 @@ def _race(
             identical(calls[0](), serial[0], "the serial result, in a call after both had ended")
 
 
-def _on(kernel: Callable[[], QuantLinear], a: Tensor, b: Tensor) -> tuple[Call, Call]:
+def on(kernel: Callable[[], QuantLinear], a: Tensor, b: Tensor) -> tuple[Call, Call]:
     """Two calls on one kernel. They share an input only if ``a`` is ``b``."""
     matmul, first = kernel().matmul, a.clone()
     return partial(matmul, first), partial(matmul, first if a is b else b.clone())
@@ -65,65 +63,49 @@ def _scenarios(subject: Subject, bench: Bench, every: bool) -> dict[str, tuple[T
     return dict(list(pairs.items())[: subject.pick(5 if every else 1, 2, 5)])
 
 
-@check("concurrency")
-def first_call(subject: Subject) -> None:
-    """The first call in a process, where lazy global set-up races. Each point gets a fork."""
-    if sys.platform != "linux" or subject.device.type != "cpu" or subject.backend.interpreted:
-        raise Skip("it forks, which needs Linux and a native CPU kernel")
-    for spec in subject.families(limit=2):
+def regimes(subject: Subject) -> Iterator[tuple[Bench, int, int]]:
+    """Layers, with row counts and outlier counts, that should reach each path of a backend."""
+    specs = subject.families(dtypes=True) + subject.families(100, 37)
+    for spec in subject.some(list(dict.fromkeys(specs)), 2):
         bench = Bench(subject, spec)
-        for index in range(subject.pick(40, 0, 400)):
-            subject.case(f"{spec}, the first two calls of a process, paused at point {index}")
-            reader, writer = os.pipe()
-            if (child := os.fork()) == 0:
-                try:
-                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                    signal.alarm(10)
-                    os.write(writer, _first_calls(bench, index).encode()[:4000])
-                finally:
-                    os._exit(0)
-            os.close(writer)
-            with os.fdopen(reader, "rb") as pipe:
-                answer = pipe.read().decode(errors="replace")
-            os.waitpid(child, 0)
-            if not answer:
-                raise Skip("the backend does not run in a forked process")
-            if answer == "end":
-                break
-            if answer != "right":
-                raise Failure(answer)
-
-
-def _first_calls(bench: Bench, index: int) -> str:
-    """ "right", "end" if there are fewer points than ``index``, or what went wrong."""
-    inputs = [with_outliers(bench, 5, 13, seed) for seed in (1, 2)]
-    counter, paused = itertools.count(), []
-
-    def pause(point: Point) -> bool:
-        if point.visit == 1 and next(counter) == index:
-            paused.append(point)
-        return bool(paused)
-
-    try:
-        runner = Interleaver(bench.subject.backend, patience=0.1)
-        results = runner.run(*_on(lambda: bench.kernel, *inputs), pause=pause)
-        for x, y in zip(inputs, results, strict=True):
-            identical(y, bench.fresh().matmul(x), "the serial result")
-    except Exception as error:
-        return f"{type(error).__name__}: {error} (at {paused[0] if paused else 'no pause'})"
-    return "right" if paused else "end"
+        for turn, count in enumerate(subject.pick((5, 1, 2, 12, 24, 48, 100, 300, 1100), (1, 9))):
+            yield bench, count, 13
+            if turn < subject.pick(2, 0):
+                yield bench, count, 0
 
 
 @check("concurrency", kernel=True)
 def interleaved_warm(subject: Subject) -> None:
     """Two calls on a layer that has been called before."""
     runner = Interleaver(subject.backend)
-    specs = subject.families(limit=2) + subject.families() + subject.families(limit=1, dtypes=True)
-    for turn, spec in enumerate(subject.some(list(dict.fromkeys(specs)), 1)):
+    for spec in subject.some(subject.families(limit=2), 1):
         bench = Bench(subject, spec)
-        for what, inputs in _scenarios(subject, bench, turn < 2).items():
+        for what, inputs in _scenarios(subject, bench, every=True).items():
             warm = partial(getattr, bench, "kernel")
-            _race(subject, runner, f"{spec}, warm, {what}", partial(_on, warm, *inputs))
+            _race(subject, runner, f"{spec}, warm, {what}", partial(on, warm, *inputs))
+
+
+@check("concurrency")
+def interleaved_paths(subject: Subject) -> None:
+    """Each scheme, dtype and batch that reaches new code is raced, on one layer and on two."""
+    runner = Interleaver(subject.backend)
+    seen: set[tuple[object, int]] = set()
+    for bench, count, columns in islice(regimes(subject), subject.pick(None, 1)):
+        what = f"{bench.spec}, {count} rows and {columns} outlier columns each"
+        subject.doing(what)
+        a, b = (with_outliers(bench, count, columns, seed) for seed in (1, 2))
+        first = partial(bench.kernel.matmul, a)
+        path = {(point.code, point.instruction) for point in runner.points(first)}
+        if path <= seen:
+            continue
+        seen |= path
+        other = Bench(subject, bench.spec, seed=1)
+        for where, kernel in (("one layer", bench.kernel), ("two layers", other.kernel)):
+            _race(subject, runner, f"{what}, {where}", _fixed(first, partial(kernel.matmul, b)))
+
+
+def _fixed(first: Call, second: Call) -> Callable[[], tuple[Call, Call]]:
+    return lambda: (first, second)
 
 
 @check("concurrency")
@@ -133,25 +115,29 @@ def interleaved_cold(subject: Subject) -> None:
     for turn, spec in enumerate(subject.some(subject.families(limit=3), 1)):
         bench = Bench(subject, spec)
         for what, inputs in _scenarios(subject, bench, turn == 0).items():
-            _race(subject, runner, f"{spec}, cold, {what}", partial(_on, bench.fresh, *inputs))
+            _race(subject, runner, f"{spec}, cold, {what}", partial(on, bench.fresh, *inputs))
 
 
 @check("concurrency")
 def interleaved_layers(subject: Subject) -> None:
-    """Calls on two layers, their construction, ``rows``, and the whole ``Linear``."""
+    """Construction, ``rows``, ``unpack`` during a call, and the whole ``Linear``."""
     runner = Interleaver(subject.backend)
     for spec in subject.some(subject.families(limit=2), 1):
         one, other = Bench(subject, spec), Bench(subject, spec, seed=1)
         a, b = with_outliers(one, 5, 13, 1), with_outliers(one, 5, 13, 2)
         index, layer = torch.arange(4, device=spec.device), one.linear()
         pairs = {
-            "two layers": (partial(one.kernel.matmul, a), partial(other.kernel.matmul, b)),
+            "unpack": (partial(one.kernel.matmul, a), partial(_unpacked, one)),
             "rows": (partial(one.kernel.rows, index), partial(one.kernel.rows, index + 4)),
             "construction": (partial(_built, one, a), partial(_built, other, b)),
             "Linear": (partial(layer, a), partial(layer, b)),
         }
         for what, calls in pairs.items():
-            _race(subject, runner, f"{spec}, {what}", partial(tuple, calls))  # type: ignore[arg-type]
+            _race(subject, runner, f"{spec}, {what}", _fixed(*calls))
+
+
+def _unpacked(bench: Bench) -> Tensor:
+    return bench.kernel.unpack().dequantize()
 
 
 def _built(bench: Bench, x: Tensor) -> Tensor:
@@ -161,23 +147,20 @@ def _built(bench: Bench, x: Tensor) -> Tensor:
 @check("concurrency", kernel=True)
 def layer_untouched(subject: Subject) -> None:
     """``matmul`` writes nothing to its layer. This finds races in native code without luck."""
-    for spec in subject.some(subject.families(dtypes=True), 2):
-        bench = Bench(subject, spec)
-        before = _state(bench.kernel)
-        for count in subject.pick((1, 9, 300), (1, 9)):
-            x = with_outliers(bench, count, 13, count)
-            bench.call(x)
-            after = _state(bench.kernel)
-            changed = [
-                name
-                for name in {**before, **after}
-                if not _equal(before.get(name, ...), after.get(name, ...))
-            ]
-            if changed and _takes_a_lock(bench, x):
-                subject.notes.append(f"it writes to {changed[0]}, but its calls take turns")
-                return
-            if changed:
-                raise Failure(f"matmul wrote to the layer's {changed[0]}, which all calls share")
+    for bench, count, columns in regimes(subject):
+        x, before = with_outliers(bench, count, columns, count), _state(bench.kernel)
+        bench.call(x)
+        after = _state(bench.kernel)
+        changed = [
+            name
+            for name in {**before, **after}
+            if not _equal(before.get(name, ...), after.get(name, ...))
+        ]
+        if changed and _takes_a_lock(bench, x):
+            subject.notes.append(f"it writes to {changed[0]}, but its calls take turns")
+            return
+        if changed:
+            raise Failure(f"matmul wrote to the layer's {changed[0]}, which all calls share")
 
 
 def _state(kernel: QuantLinear) -> dict[str, object]:
@@ -197,7 +180,7 @@ def _state(kernel: QuantLinear) -> dict[str, object]:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 inner = key in ("_buffers", "_parameters", "_modules")
                 visit(name if inner else f"{name}.{key}".lstrip("."), item, depth - 1)
-        elif depth and hasattr(value, "__dict__") and not isinstance(value, type):
+        elif depth and hasattr(value, "__dict__") and not isinstance(value, type | threading.local):
             visit(name, vars(value), depth)
 
     visit("", kernel, 5)
@@ -215,7 +198,7 @@ def _takes_a_lock(bench: Bench, x: Tensor) -> bool:
     runner = Interleaver(bench.subject.backend, patience=2.0)
     for point in runner.points(partial(bench.fresh().matmul, x)):
         bench.subject.doing(bench.subject.current)
-        runner.run(*_on(bench.fresh, x, x.flip(0)), pause=point.__eq__)
+        runner.run(*on(bench.fresh, x, x.flip(0)), pause=point.__eq__)
         if runner.waits:
             return True
     return False

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import itertools
 import sys
 import threading
 import time
@@ -48,7 +49,11 @@ def together(calls: Sequence[Callable[[], T]]) -> list[T]:
 def _hammer(
     subject: Subject, call: Callable[[Tensor], Tensor], x: Tensor, wanted: Tensor, times: int
 ) -> None:
-    for turn in range(times):
+    # A quick kernel would be done before the next thread woke, so it also runs for a least time.
+    end = time.monotonic() + subject.pick(0.04, 0, 0.5)
+    for turn in itertools.count():
+        if turn >= times and time.monotonic() > end:
+            return
         # Giving way at every line lets calls overtake one another, which a pause at one cannot.
         yielding = turn % 4 == 3 and not subject.backend.interpreted
         with traced(subject.backend, lambda _: time.sleep(0)) if yielding else nullcontext():
@@ -58,19 +63,25 @@ def _hammer(
 
 @check("concurrency", kernel=True)
 def real_threads(subject: Subject) -> None:
-    """Threads at once on a cold layer, so that calls overlap inside native code."""
-    rounds = [([1] * 6, 1, 24), ([5, 5, 9, 1, 70, 70], 1, 12), ([33] * 4, 2, 4)]
-    for spec in subject.families(*subject.pick((512, 256), (128, 48)), limit=3):
-        bench = Bench(subject, spec)
-        for counts, team, times in subject.pick(rounds, [([1, 1, 5, 5], 1, 1)]):
-            inputs = [with_outliers(bench, count, 13, seed) for seed, count in enumerate(counts)]
+    """Threads at once on two cold layers, so that calls overlap inside native code."""
+    rounds = [([1] * 6, 1, 12), ([5, 5, 9, 1, 70, 70], 1, 4), ([300] * 3, 1, 2), ([33] * 4, 2, 2)]
+    sizes = subject.pick((512, 256), (128, 48))
+    specs = subject.families(*sizes) + subject.families(*sizes, limit=1, dtypes=True)
+    specs += subject.pick(subject.families(500, 250, limit=2), [])
+    for turn, spec in enumerate(subject.some(list(dict.fromkeys(specs)), 2)):
+        benches = [Bench(subject, spec, seed=seed) for seed in range(2)]
+        usual = rounds if turn < 3 else rounds[1:2]
+        for counts, team, times in subject.pick(usual, [([1, 1, 5, 5], 1, 1)], rounds):
+            inputs = [with_outliers(benches[0], n, 13, seed) for seed, n in enumerate(counts)]
             inputs += inputs[-1:]
+            kernels, work = [bench.fresh() for bench in benches], []
             with threads(team):
-                serial = [bench.call(x).clone() for x in inputs]
+                for index, x in enumerate(inputs):
+                    side = int(index % 3 == 1)
+                    serial = benches[side].call(x).clone()
+                    work.append(partial(_hammer, subject, kernels[side].matmul, x, serial, times))
                 subject.case(f"{spec}, {len(inputs)} threads, two of them on one input", 2)
-                call, times = bench.fresh().matmul, times * (8 if subject.full else 1)
-                pairs = zip(inputs, serial, strict=True)
-                together([partial(_hammer, subject, call, x, y, times) for x, y in pairs])
+                together(work)
 
 
 @check("concurrency")

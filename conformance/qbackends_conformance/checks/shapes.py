@@ -15,6 +15,7 @@ from ..subject import DTYPES, SCHEMES, Subject, require, resized
 _EDGES = [size + step for size in (8, 16, 32, 64, 128, 256, 512, 1024) for step in (-1, 0, 1)]
 _SIZES = sorted({*range(1, 7), *_EDGES, 12, 24, 40, 48, 80, 96, 100, 104, 160, 192, 320, 384, 576})
 _LONG = [768, 1000, 1536, 2048, 2049, 4096, 4304, 8192 + 64, 11008]
+_WIDEST = 53248  # the MLP of Llama 3.1 405B, past a 16-bit index
 _ROWS = [*range(1, 131), 191, 192, 193, 238, 255, 256, 257, 300, 383, 384, 511, 512, 513, 777]
 _MANY_ROWS = [1000, 1023, 1024, 1025, 1537, 2047, 2048, 2049, 3000, 4096, 4097, 5003, 8193]
 
@@ -62,7 +63,7 @@ def _sweep(subject: Subject, inputs: list[int], outputs: list[int]) -> None:
         sizes = [(k, 0) for k in inputs] + [(0, n) for n in outputs]
         for index, (k, n) in enumerate(sizes, turn):
             # The two commonest schemes get every dtype at every size.
-            every = subject.pick(turn < 2, False, True)
+            every = subject.pick(turn < 2 and not subject.variant, False, True)
             for base in typed if every else [typed[index % len(typed)]]:
                 spec = resized(base, k or base.in_features, n or base.out_features)
                 _try(subject, spec, *subject.pick((1, 5, 35), ((1, 5, 35)[index % 3],)))
@@ -73,6 +74,8 @@ def _sweep(subject: Subject, inputs: list[int], outputs: list[int]) -> None:
 def inputs(subject: Subject) -> None:
     """Input widths on both sides of every power of two, and the odd ones of real models."""
     _sweep(subject, subject.pick(_SIZES + _LONG, [1, 7, 33, 100, 129, 192, 257]), [])
+    for spec in subject.pick(subject.families(_WIDEST, 16, limit=2), []):
+        _try(subject, spec, 1, 5)
 
 
 @check("shapes", kernel=True)
@@ -91,7 +94,8 @@ def rows(subject: Subject) -> None:
     specs = subject.families(128, 32, limit=2, dtypes=True) + subject.families(128, 32)
     specs += subject.pick(subject.families(100, 37, limit=3), [])
     for turn, spec in enumerate(dict.fromkeys(specs)):
-        counts = subject.pick(_ROWS + _MANY_ROWS, [1, 2, 5, 17, 65, 257][: 6 + subject.full])
+        many = _MANY_ROWS if turn < (1 if subject.variant else 6) else [1025, 4097]
+        counts = subject.pick(_ROWS + many, [1, 2, 5, 17, 65, 257], _ROWS + _MANY_ROWS)
         if spec.in_features * spec.out_features > 2**18:
             counts = [count for count in counts if count < 10 or count % 32 == 1]
         if turn == 0:
@@ -102,6 +106,20 @@ def rows(subject: Subject) -> None:
         for count in counts:
             part = slice(count % 7, count % 7 + count)
             within(bench.call(pool[part]), exact[part], bound[part])
+
+
+@check("shapes", kernel=True)
+@poisoned()
+def prompts(subject: Subject) -> None:
+    """All three sizes large at once, so that a kernel goes round each of its blocking loops."""
+    for spec in subject.families(
+        *subject.pick((1152, 1040), (320, 80)), limit=3 - 2 * subject.variant
+    ):
+        bench, period = Bench(subject, spec), 61
+        pool, rows = bench.input(period), torch.arange(subject.pick(1031, 70)) % period
+        exact, bound = bench.expected(pool)
+        with threads(2):
+            within(bench.call(pool[rows]), exact[rows], bound[rows])
 
 
 @check("shapes", kernel=True)
@@ -172,7 +190,7 @@ def weight_layouts(subject: Subject) -> None:
 @check("shapes", kernel=True)
 @poisoned()
 def generated(subject: Subject) -> None:
-    """Layers drawn by hypothesis, with all three sizes odd at once. A failure is shrunk."""
+    """Layers drawn by hypothesis, with the sizes and the group odd at once. A failure is shrunk."""
     formats = subject.families(dtypes=True)
     if not formats:
         return
@@ -194,8 +212,12 @@ def generated(subject: Subject) -> None:
         sizes,
         sizes,
         strategies.integers(1, size // 3),
+        strategies.none() | strategies.sampled_from([8, 48, 96, 192, 512, 1024]) | sizes,
     )
-    def draw(base: LayerSpec, k: int, n: int, count: int) -> None:
+    def draw(base: LayerSpec, k: int, n: int, count: int, group: int | None) -> None:
+        if group and base.scheme.group_size:
+            regrouped = replace(base, scheme=replace(base.scheme, group_size=group))
+            base = regrouped if subject.accepts(regrouped) else base
         spec = resized(base, k, n)
         _try(subject, spec if subject.accepts(spec) else subject.near(base, k, n), count)
 

@@ -127,6 +127,25 @@ class SharesOneScaleBetweenRows(Rounding):
         return (x / step).round(), step
 
 
+@caught_by("tolerance/gain")
+class TruncatesItsInputs(Rounding):
+    def rounded(self, x):
+        _, step = super().rounded(x)
+        return (x / step * 1.00001).trunc(), step
+
+
+@caught_by("tolerance/gain")
+class OnePercentOffInBfloat16(Right):
+    def dense(self):
+        return super().dense() * (1.01 if self.spec.dtype == torch.bfloat16 else 1)
+
+
+@caught_by("tolerance/outliers")
+class DropsValuesAtTheThreshold(Right):
+    def matmul(self, x):
+        return self.product(x * (x.abs() > 6) + x * (x.abs() < 6))
+
+
 @caught_by("tolerance/mixed-dtypes")
 class OnlyClaimsMixedDtypes(Right):
     mixed_dtypes = True

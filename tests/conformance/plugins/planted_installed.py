@@ -6,6 +6,7 @@ import threading
 
 from planted_arithmetic import ATenthOfAPercentOff
 from planted_base import Right
+from planted_memory import BorrowsItsInputNatively, LoadsAWholeLastTile
 
 import qbackends
 
@@ -55,4 +56,5 @@ class Interpreted(Right):
 
 @qbackends.hookimpl
 def qbackends_quant_linears():
-    return [Right, ATenthOfAPercentOff, Chatty, Crashes, Hangs, Declines, Interpreted]
+    native = [BorrowsItsInputNatively, LoadsAWholeLastTile]
+    return [Right, ATenthOfAPercentOff, Chatty, Crashes, Hangs, Declines, Interpreted, *native]

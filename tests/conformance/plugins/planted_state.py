@@ -41,7 +41,7 @@ class StockModule(BitsAndBytesLinear):
         return self.stock(x)
 
 
-@caught_by("concurrency/interleaved-warm", "concurrency/interleaved-layers")
+@caught_by("concurrency/interleaved-warm", "concurrency/interleaved-paths")
 class GlobalScratchOnOneLine(Right):
     scratch = torch.empty(2**20)
 
@@ -218,3 +218,42 @@ class ReadsTheVersionCounter(Right):
     def matmul(self, x):
         assert x._version >= 0
         return self.product(x)
+
+
+@caught_by("concurrency/interleaved-paths")
+class SharesScratchOnOnePath(Right):
+    """Only one scheme, in one dtype, for a middling batch; and the scratch holds the weight."""
+
+    scratch: ClassVar = {}
+
+    def matmul(self, x):
+        if self.zeros is not None and x.dtype == torch.bfloat16 and 16 < len(x) <= 32:
+            self.scratch["weight"] = self.dense()
+            return self.product(x, self.scratch["weight"])
+        return self.product(x)
+
+
+@caught_by("concurrency/layer-untouched", "concurrency/interleaved-paths")
+class PadsOddLayersInItsOwnBuffer(Right):
+    def __init__(self, weight, spec):
+        super().__init__(weight, spec)
+        self.register_buffer("staging", torch.zeros(8, spec.in_features))
+
+    def matmul(self, x):
+        if x.shape[1] % 32 and len(x) <= 8:
+            return self.product(self.staging[: len(x)].copy_(x)).to(x.dtype)
+        return self.product(x)
+
+
+@caught_by("tolerance/random-inputs")
+class PutsItsInputBack(BorrowsItsInput):
+    pass
+
+
+@caught_by("tolerance/mixed-dtypes")
+class LowersTheMatmulPrecision(Right):
+    """Left alone, this would also widen the tolerance."""
+
+    def __init__(self, weight, spec):
+        super().__init__(weight, spec)
+        torch.set_float32_matmul_precision("high")
