@@ -1,9 +1,9 @@
 """Quantize one model in several ways, and print a line of JSON for each.
 
-    python benchmarks/quality.py MODEL TEXTS METHOD[:SCHEME]...
+    python benchmarks/quality.py MODEL TEXTS METHOD[:SCHEME[:HEAD]]...
 
 TEXTS is a folder with wikitext2-valid.txt, which calibrates, and wikitext2-test.txt, which is
-scored. Heads stay float, and the reference backend runs.
+scored. The scheme is int4-g64 and the head float, unless given. The reference backend runs.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from qbackends.methods import grid
 LENGTH = 512
 
 
-def ours(model, scheme, calibration=None):
-    return qbackends.apply(model, scheme, calibration=calibration, head=None, backend="reference")
+def ours(model, scheme, head, calibration=None):
+    return qbackends.apply(model, scheme, calibration=calibration, head=head, backend="reference")
 
 
 def overwrite(model, scheme, rounded):
@@ -104,7 +104,7 @@ def scored_texts(folder):
 
 def measure(method, model, ids, tokenizer):
     """The quantized copy of ``model``, and the time that the quantization itself took."""
-    name, _, scheme = method.partition(":")
+    name, scheme, head, *_ = *method.split(":"), None, None
     scheme, model, times = scheme or "int4-g64", copy.deepcopy(model), {}
 
     def clock(work):
@@ -117,9 +117,9 @@ def measure(method, model, ids, tokenizer):
         "float": lambda: clock(lambda: run_float(model, ids)),
         "minmax": lambda: overwrite(model, scheme, min_max),
         "bitsandbytes-nf4": lambda: overwrite(model, "nf4", bitsandbytes_nf4),
-        "round": lambda: clock(lambda: ours(model, scheme)),
-        "gptq": lambda: clock(lambda: ours(model, scheme, ids)),
-        "self": lambda: clock(lambda: ours(model, scheme, "self")),
+        "round": lambda: clock(lambda: ours(model, scheme, head)),
+        "gptq": lambda: clock(lambda: ours(model, scheme, head, ids)),
+        "self": lambda: clock(lambda: ours(model, scheme, head, "self")),
         "gptqmodel": lambda: with_gptqmodel(model, scheme, ids, tokenizer, clock),
     }
     return methods[name](), times

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..methods import rtn
+from ..nn import floats
+from ..nn.offload import offloading_hook
 from ..planning import Target
 from ..selection import layer_name
 
@@ -74,6 +76,14 @@ def read(target: Target) -> Tensor:
     matrix = target.matrix().detach()
     rtn.check_float(matrix, f"The weight of {layer_name(target.name)}")
     return matrix
+
+
+def bias(layer: nn.Module, weight: Tensor) -> Tensor | None:
+    """The layer's bias, beside ``weight`` even if accelerate has offloaded it."""
+    found = floats.bias(layer)
+    if found is not None and found.is_meta and (hook := offloading_hook(layer)) is not None:
+        found = hook.weights_map["bias"].to(weight)
+    return found
 
 
 @contextmanager

@@ -95,6 +95,8 @@ class _Reader:
             yield from self.windows(self.packer.add_text(item))
         elif isinstance(item, os.PathLike):
             yield from self.read(files.records(Path(item)))
+        elif hasattr(item, "iterrows"):  # a pandas DataFrame
+            yield from self.read(row.dropna().to_dict() for _, row in item.iterrows())
         elif chat := text.as_chat(item):
             yield from self.windows(self.packer.add_chat(chat))
         elif isinstance(item, Mapping):

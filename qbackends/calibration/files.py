@@ -91,18 +91,25 @@ def _decode(data: bytes, path: Path) -> str:
 
 
 def _starts_as_json(text: str) -> bool:
+    """Whether a record or a list comes first, and no prose after it, as after a "[1]"."""
     text = text.lstrip()
     try:
         value, end = _JSON.raw_decode(text)
     except ValueError:
         return False
-    return isinstance(value, dict | list) and not text[end:].partition("\n")[0].strip(", \t")
+    return isinstance(value, dict | list) and text[_skip(text, end) :][:1] in '{["'
+
+
+def _skip(text: str, position: int) -> int:
+    """Where the next JSON value should start."""
+    gap = _BETWEEN_VALUES.match(text, position)
+    return position if gap is None else gap.end()
 
 
 def _values(text: str, path: Path) -> Iterator[Any]:
     """JSON values one after another: a line each, pretty-printed, or a single document."""
     position = 0
-    while (position := _BETWEEN_VALUES.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while (position := _skip(text, position)) < len(text):
         try:
             value, position = _JSON.raw_decode(text, position)
         except json.JSONDecodeError as error:

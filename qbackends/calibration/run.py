@@ -17,7 +17,7 @@ from ..methods import rtn
 from ..planning import Target
 from ..progress import track
 from ..weight import QuantWeight
-from . import batches, blocks, generation, ranks
+from . import batches, blocks, generation, ranks, streams
 from . import data as reading
 from .batches import Batch
 from .inputs import Inputs
@@ -57,7 +57,7 @@ def calibrate(
     chosen = None if device is None else ranks.usable(device)
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
-    with evaluating(model):
+    with streams.plain_modes(entry), evaluating(model):
         if isinstance(data, str) and data == "self":
             limit = Inputs(model).positions or generation.LENGTH
             length = max(2, min(length, limit) if length else min(generation.LENGTH, limit))
@@ -93,8 +93,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
         model.eval()
-        # Tensors made in inference mode have no version, which tells when one was written to.
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.no_grad():
             yield
     finally:
         for module in training:

@@ -100,7 +100,10 @@ def collect(
                     "square, so nothing was quantized. Remove such values from the calibration "
                     "data; if the model overflows in float16, load it in bfloat16 or float32."
                 )
-    sources = [(weakref.ref(tensor), tensor._version) for tensor in inputs_at(layer, pairs)]
+    # A tensor made in inference mode has no version, so a write to it would go unseen.
+    sources = [
+        (weakref.ref(x), x._version) for x in inputs_at(layer, pairs) if not x.is_inference()
+    ]
     return Statistics(sum(ranks.gather(tokens)), product, cross, shareable, sources)
 
 

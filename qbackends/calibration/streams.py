@@ -8,7 +8,7 @@ is computed twice, and nothing needs to be known about how the model is wired.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -56,7 +56,9 @@ class Stream(greenlet):
         self.stop, self.input = stop, tensor
         try:
             assert self.parent is not None
-            self.parent.switch()
+            # torch's modes belong to the thread, so those that the forward set must not leak.
+            with plain_modes(self.device):
+                self.parent.switch()
         finally:
             self.stop = self.input = None
 
@@ -84,6 +86,18 @@ class Pair:
             if stream:
                 stream.throw()
             del stream.pair, stream.model
+
+
+@contextmanager
+def plain_modes(device: torch.device) -> Iterator[None]:
+    """No gradients, no inference mode, and no autocast on the CPU or on ``device``."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def current() -> Stream | None:

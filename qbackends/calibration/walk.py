@@ -207,7 +207,7 @@ class Walk:
                 like = floats.matrix(layer)
                 self._dense = layer, weight.to(like.device).dequantize().to(like.dtype)
             y = nn.functional.linear(
-                x.to(self._dense[1].device), self._dense[1], floats.bias(layer)
+                x.to(self._dense[1].device), self._dense[1], blocks.bias(layer, self._dense[1])
             )
         if pair.drift is not None and self._writes(layer, pair, y.shape[:-1].numel()):
             pair.drift.add_(y.reshape(pair.drift.shape), alpha=1 if stream is pair.exact else -1)

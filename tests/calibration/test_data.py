@@ -85,7 +85,7 @@ def test_datasets(read, tokenizer, tokens):
     datasets = pytest.importorskip("datasets")
     texts = datasets.Dataset.from_dict({"text": DOCUMENTS, "label": [0, 1, 0]})
     splits = datasets.DatasetDict(test=texts.select([0]), train=texts)
-    for form in (texts, texts["text"], texts.to_iterable_dataset(), splits):
+    for form in (texts, texts["text"], texts.to_iterable_dataset(), splits, texts.to_pandas()):
         assert read(form) == [tokenizer(TEXT).input_ids]
     ids = datasets.Dataset.from_dict({"input_ids": tokens(6, 10).tolist()})
     for form in (ids, ids.with_format("torch"), ids.with_format("numpy")):
@@ -118,6 +118,12 @@ FILES = {
 def test_files_however_they_were_saved(read, tokenizer, tmp_path, name):
     (path := tmp_path / name).write_bytes(FILES[name])
     assert read(path) == read(str(path)) == [tokenizer(TEXT).input_ids]
+
+
+@pytest.mark.parametrize("start", ["[1]\n", "[1] ", "{}\n\n", "1984\n", '"Hi"\n'])
+def test_text_that_starts_like_json_is_text(read, tokenizer, tmp_path, start):
+    (path := tmp_path / "notes.txt").write_text(start + TEXT, encoding="utf-8")
+    assert read(path) == [tokenizer(start + TEXT).input_ids]
 
 
 def test_a_guessed_encoding_is_named(read, tokenizer, tmp_path):

@@ -197,3 +197,54 @@ def test_a_model_calibrates_on_its_own_text(tiny):
 def test_only_a_causal_model_can_write_its_own_text(tiny, family):
     with pytest.raises(CalibrationError, match="causal language model"):
         quantize(tiny(family), "self")
+
+
+def stack():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 8))
+
+
+def test_the_callers_autocast_plays_no_part(same_weights):
+    x = list(torch.randn(3, 100, 32))
+    with torch.autocast("cpu"):
+        inside = quantize(stack(), x)
+    assert same_weights(inside, quantize(stack(), x))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, torch.autocast])
+def test_a_mode_that_the_forward_sets_stays_inside_its_pass(mode):
+    def state():
+        on = (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))
+        return (*on, torch.is_grad_enabled())
+
+    class Modal(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.states = stack(), set()
+
+        def forward(self, x):
+            with mode("cpu") if mode is torch.autocast else mode():
+                x = self.layers[:3](x)
+                self.states.add(("inside", state()))
+            self.states.add(("after", state()))
+            return self.layers[3](x.float().clone())
+
+    x, before = list(torch.randn(3, 100, 32)), state()
+    with torch.no_grad():
+        exact = (plain := Modal())(x[0])
+    model = quantize(Modal(), x, "int8")
+    assert state() == before
+    assert model.states == plain.states
+    with torch.no_grad():
+        assert (model(x[0]) - exact).norm() < 0.03 * exact.norm()
+
+
+def test_an_offloaded_model_gets_the_same_weights(tiny, tokens):
+    from accelerate import cpu_offload
+
+    models = [tiny(num_hidden_layers=2, mlp_bias=True) for _ in range(2)]
+    for model in models:
+        model.model.layers[0].mlp.up_proj.bias.data.fill_(0.5)
+    cpu_offload(models[0], "cpu")
+    torch.testing.assert_close(*(logits(quantize(m, tokens(4)), tokens(2, seed=1)) for m in models))
