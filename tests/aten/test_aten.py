@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
 import qbackends
+from helpers import run_python
 from qbackends import registry, samples, tolerance
 from qbackends_aten import AtenLinear
 

@@ -29,7 +29,9 @@ def wait_for(condition, what):
 
 
 def connect(url):
-    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+    # A kept connection can be reused just as the server closes it for being idle.
+    fresh = httpx.Limits(max_keepalive_connections=0)
+    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, limits=fresh)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,12 @@
 import pytest
+
 from helpers import run_python
+from subjects import interpret_triton
 
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    """The kernels, interpreted in this process. They stay so, and compiling takes a subprocess."""
-    pytest.importorskip("triton")  # first, so that Triton's own library stays compilable
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    from qbackends_triton import kernels
-
-    if not kernels.INTERPRETED:
-        pytest.skip("an earlier test ran the kernels on a GPU; run tests/triton alone")
+    interpret_triton(monkeypatch)
 
 
 @pytest.fixture
