@@ -81,6 +81,20 @@ class QuantLinear(torch.nn.Module):
         """Contiguous [m, in] in ``spec.dtype``, m >= 1 -> new [m, out] in x's dtype."""
         raise NotImplementedError(f"{type(self).__name__} must implement matmul(x).")
 
+    def shortcut(self, x: Tensor) -> Tensor | None:
+        """Optional: ``matmul`` for an unchecked [..., in], to save reshaping; None to pass."""
+        return None
+
+    @staticmethod
+    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+        """Optional: an RMS norm in one step; None to pass. Used only if it has torch's bits."""
+        return None
+
+    @staticmethod
+    def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+        """Optional: the same for rotary positions, on [batch, heads, length, width]."""
+        return None
+
     @classmethod
     def describe(cls) -> str:
         """Library versions and the code path in use, for ``doctor`` and conformance reports."""

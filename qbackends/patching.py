@@ -12,7 +12,7 @@ from torch import nn
 from . import adoption, planning, surgery
 from .errors import QuantWarning, UsageError
 from .methods import rtn
-from .nn import sharded
+from .nn import fusion, sharded
 from .nn.linear import Linear
 from .planning import Plan, SchemeRequest, Target
 from .progress import track
@@ -171,7 +171,8 @@ def _warn_if_idle(done: list[Target], plan: Plan, scheme: SchemeRequest, calibra
 
 
 def _mark(model: nn.Module) -> None:
-    """Tell transformers, so that ``save_pretrained`` never passes these weights off as float."""
+    """Fuse small steps. Tell transformers, so that it never saves these weights as float ones."""
+    fusion.fuse(model)
     if "transformers.modeling_utils" in sys.modules:
         from .integrations.transformers import mark
 

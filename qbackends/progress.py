@@ -1,5 +1,6 @@
 """Progress bars for long work."""
 
+import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -9,6 +10,8 @@ T = TypeVar("T")
 
 
 def track(items: Iterable[T], description: str, unit: str = "layer") -> Iterable[T]:
-    """Show a bar with the time left, once the work has taken a second, if stderr is a terminal."""
-    bar: Iterable[T] = tqdm(items, description, unit=unit, delay=1, leave=False, disable=None)
+    """Show a bar with the time left: after a second on a terminal, and each minute in a log."""
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    pace = {"delay": 1} if is_terminal else {"delay": 60, "mininterval": 60, "maxinterval": 60}
+    bar: Iterable[T] = tqdm(items, description, unit=unit, leave=False, **pace)
     return bar

@@ -46,6 +46,9 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         y = kernel.matmul(x[:rows].clone())
         if (y.shape, y.dtype, y.device) != ((rows, spec.out_features), x.dtype, x.device):
             return f"for {rows} rows it gave {y.dtype} {list(y.shape)} on {y.device}"
+        quick = kernel.shortcut(x[None, :rows].clone()) if rows == 1 else None
+        if quick is not None and not torch.equal(quick, y[None]):
+            return "shortcut() does not give what matmul() gives"
         picked = [row for row in compared if row < rows]
         # Copying to the CPU waits for the device, so a failed launch is raised here.
         fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])

@@ -16,7 +16,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import planning, surgery
 from ..errors import CheckpointError, UsageError
 from ..methods import rtn
-from ..nn import floats, sharded, state
+from ..nn import floats, fusion, sharded, state
+from ..nn.experts import arrangement
 from ..nn.linear import Linear
 from ..planning import Plan, SchemeRequest
 from ..scheme import Scheme
@@ -169,7 +170,7 @@ class Quantizer(HfQuantizer):
             if value.shape != wanted.shape:
                 raise CheckpointError(f"'{key}' is {list(value.shape)}, not {list(wanted.shape)}.")
             others[key] = value.new_full((), torch.nan, dtype=wanted.dtype).expand(value.shape)
-            if floats.is_conv1d(owner) or getattr(owner, "is_transposed", False):
+            if floats.is_conv1d(owner) or (value.ndim == 3 and arrangement(owner).is_transposed):
                 value = value.mT
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
@@ -181,6 +182,7 @@ class Quantizer(HfQuantizer):
             self._open(model)
         else:
             self._install(model)
+        fusion.fuse(model)
         mark(model)
         return model
 

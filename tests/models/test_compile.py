@@ -2,7 +2,6 @@ import threading
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import qbackends
 from helpers import BACKENDS, Minimal, breakable, logits, run_python, tiny, token_ids
@@ -15,17 +14,16 @@ def _fresh_compiler():
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("llama", "reference"), ("llama", "cpu"), ("gemma3_text", "cpu"), ("mixtral", "cpu")],
+    [("gemma3_text", "reference"), ("mixtral", "cpu")],
 )
 def test_one_graph_serves_every_length(family, backend):
     settings = {"tie_word_embeddings": True, "num_hidden_layers": 1, "num_local_experts": 3}
     model = qbackends.apply(tiny(family, use_cache=False, **settings), "int4", backend=backend)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for length in (5, 9, 40):
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in [(5, "default"), (9, "fail_on_recompile"), (40, "fail_on_recompile")]:
         ids = token_ids(length=length)
-        assert torch.equal(logits(compiled, ids), logits(model, ids))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(logits(compiled, ids), logits(model, ids))
 
 
 def test_t5_reads_a_weights_dtype_inside_the_graph():

@@ -34,11 +34,13 @@ def test_default_int8_stays_close_to_float(name, count):
     model, tokenizer = open_model(name)
     inputs = tokenizer(TEXT, return_tensors="pt")
     expected = model(**inputs).logits
-    qbackends.apply(model)
+    qbackends.apply(model, head=None)
+    assert divergence(model(**inputs).logits, expected) < 0.01
+    qbackends.apply(model, head="int8")
     assert len(layers(model)) == count
     assert {layer.backend for layer in layers(model).values()} == {"cpu"}
-    print(divergence(model(**inputs).logits, expected))
-    assert divergence(model(**inputs).logits, expected) < 0.03
+    # GPT-2's last hidden state has a few huge features, which magnify any rounding of its head.
+    assert divergence(model(**inputs).logits, expected) < (0.08 if "gpt2" in name else 0.01)
     prompt = tokenizer("Monday, Tuesday, Wednesday, Thursday,", return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=2, do_sample=False)
     assert "Friday" in tokenizer.decode(answer[0])

@@ -113,5 +113,5 @@ def dequantized_twin(original, quantized):
             path, index, projection = name.rsplit(".", 2)
             experts = twin.get_submodule(path)
             stack = getattr(experts, projection).data
-            stack[int(index)] = values.T if experts.is_transposed else values
+            stack[int(index)] = values.T if getattr(experts, "is_transposed", True) else values
     return twin
