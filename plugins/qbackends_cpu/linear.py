@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from qbackends import BackendError, InputError, LayerSpec, QuantLinear, QuantWeight, WeightError
 
+from . import fused
 from .extension import ISAS, MISSING, native
 from .layout import DTYPES, Layout
 
@@ -24,6 +25,9 @@ class CpuLinear(QuantLinear):
     settings = ("isa",)
     isa: ClassVar[str] = "auto"
     """The instruction set: "auto" for the fastest, or one that ``variants`` lists."""
+
+    rms_norm = staticmethod(fused.rms_norm)
+    rotate = staticmethod(fused.rotate)
 
     @classmethod
     def decline(cls, spec: LayerSpec) -> str | None:
@@ -54,19 +58,30 @@ class CpuLinear(QuantLinear):
         return self._layout.unpack(self.packed)
 
     def matmul(self, x: Tensor) -> Tensor:
-        layout, panels, size, dtype = self._layout, self._panels(), x.shape, DTYPES.get(x.dtype)
-        if len(size) != 2 or size[1] != layout.inputs or dtype is None or not x.is_cpu:
+        if (y := self._multiply(x)) is None:
             raise InputError(
-                f"The cpu backend needs [rows, {layout.inputs}] in float32, bfloat16 or float16 "
-                f"on the CPU, not {x.dtype} {list(size)} on {x.device}."
+                f"The cpu backend needs [rows, {self._layout.inputs}] in float32, bfloat16 or "
+                f"float16 on the CPU, not {x.dtype} {list(x.shape)} on {x.device}."
             )
+        return y
+
+    def shortcut(self, x: Tensor) -> Tensor | None:
+        # Whoever replaces `matmul`, in a subclass or on a layer, expects it to be called.
+        return self._multiply(x) if getattr(self.matmul, "__func__", None) is _MATMUL else None
+
+    def _multiply(self, x: Tensor) -> Tensor | None:
+        layout, panels, dtype = self._layout, self._panels(), DTYPES.get(x.dtype)
+        size = [*x.shape]
+        if not size or size[-1] != layout.inputs or dtype is None or not x.is_cpu:
+            return None
         if not x.is_contiguous() or x.is_neg():
             x = x.resolve_neg().contiguous()
-        y = x.new_empty(size[0], layout.outputs)
+        size[-1] = layout.outputs
+        y = x.new_empty(size)
         shape, isa = self._call
         native.matmul(
             shape, panels.data_ptr(), panels.nbytes, isa,
-            dtype, size[0], x.data_ptr(), y.data_ptr(), torch.get_num_threads(),
+            dtype, x.numel() // layout.inputs, x.data_ptr(), y.data_ptr(), get_num_threads(),
         )  # fmt: skip
         return y
 
@@ -101,3 +116,6 @@ class CpuLinear(QuantLinear):
     @classmethod
     def variants(cls) -> Sequence[str]:
         return [f"isa={isa}" for isa in ISAS]
+
+
+_MATMUL = CpuLinear.matmul

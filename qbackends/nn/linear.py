@@ -18,11 +18,9 @@ from ..methods import rtn
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from . import floats, layouts, lazy, ops
+from .eager import any_autocast, is_plain, is_traced, is_transformed
 from .holder import FLOATS, Holder
 
-_any_autocast = torch._C._is_any_autocast_enabled
-_is_tracing = torch._C._is_tracing
-_in_transform = torch._C._are_functorch_transforms_active
 _fallback_lock = threading.Lock()
 
 
@@ -64,7 +62,19 @@ class Linear(Holder):
             super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._multiply(input, self.bias)
+        try:
+            bias = self._parameters["bias"]  # far quicker than Module.__getattr__
+        except KeyError:
+            bias = self.bias
+        if is_plain(input) and self._buffers["perm"] is None:
+            kernel: Any = self._modules["kernel"]
+            try:
+                y: Tensor | None = kernel.shortcut(input)
+            except Exception:  # the long way tells a bad input from a failed backend
+                y = None
+            if y is not None:
+                return y if bias is None else _biased(y, bias)
+        return self._multiply(input, bias)
 
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
         kernel: Any = self._modules["kernel"]
@@ -77,7 +87,7 @@ class Linear(Holder):
             or input.device != spec.device
         ):
             raise self._refuse(input)
-        if _any_autocast() and torch.is_autocast_enabled(device := spec.device.type):
+        if any_autocast() and torch.is_autocast_enabled(device := spec.device.type):
             if input.dtype is not torch.float64:
                 input = input.to(torch.get_autocast_dtype(device))
             with torch.autocast(device, enabled=False):
@@ -86,16 +96,16 @@ class Linear(Holder):
         x = input.reshape(-1, spec.in_features)
         perm = self._buffers["perm"]
         x = x.contiguous() if perm is None else x.index_select(1, perm)
-        if is_compiling() or type(x) is not Tensor or _is_tracing():
+        if is_traced(x):
             y = torch.ops.qbackends.matmul(x, layouts.tensors_of(kernel), kernel.layout_for_ops)
-        elif _in_transform():
+        elif is_transformed():
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
             y = _Product.apply(x, self, kernel)
         else:
             y = self._product(kernel, x)
         if bias is not None:
-            y = (y + bias).to(y.dtype)
+            y = _biased(y, bias)
         return y.reshape(*shape[:-1], spec.out_features)  # type: ignore[no-any-return]
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -110,7 +120,7 @@ class Linear(Holder):
                 f"{spec.device}, not {ids.dtype} on {ids.device}."
             )
         index = ids.reshape(-1)
-        if is_compiling() or type(index) is not Tensor or _is_tracing():
+        if is_traced(index):
             rows = torch.ops.qbackends.rows(
                 index, layouts.tensors_of(kernel), kernel.layout_for_ops
             )
@@ -177,6 +187,11 @@ class Linear(Holder):
                 "Move one of them with .to()"
             )
         return InputError(f"The input of {layer_name(self._name)} ({spec}) {problem}.")
+
+
+def _biased(y: Tensor, bias: Tensor) -> Tensor:
+    total = y + bias
+    return total if total.dtype is y.dtype else total.to(y.dtype)
 
 
 class _Product(torch.autograd.Function):

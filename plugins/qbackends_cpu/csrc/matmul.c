@@ -3,16 +3,10 @@
 
 #include "qb.h"
 
-#ifndef LEAST
-#define LEAST 1
-#endif
-#ifndef BLOCK_BYTES
-#define BLOCK_BYTES (256 << 10)
-#endif
 enum {
-    LEAST_ROWS = 32,       /* fewer would not repay decoding the weight again */
-    RUN_BYTES = 16 << 10,  /* weight bytes times rows that are worth handing to a thread */
-    ALONE_BYTES = 48 << 10 /* and that take less time than waking the pool */
+    BLOCK_BYTES = 256 << 10, /* of prepared inputs, which stay in the L2 cache */
+    LEAST_ROWS = 32,         /* fewer would not repay decoding the weight again */
+    RUN_BYTES = 16 << 10,    /* weight bytes times rows that are worth handing to a thread */
 };
 
 static int64_t prepared_row_bytes(const qb_weight *weight) {
@@ -36,15 +30,17 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
     qb_block block = {.weight = weight, .dtype = dtype, .spans = malloc((size_t)(most * row_bytes))};
     if (!block.spans) return false;
     const int64_t panel_work = weight->panel_bytes * most;
-    threads = qb_claim_threads(weight->panels <= ALONE_BYTES / panel_work ? 1 : threads);
+    const int64_t together = most == 1 ? STREAMS : 1;
+    const int64_t least = qb_ceil(RUN_BYTES, panel_work * together) * together;
+    const qb_team team = qb_claim_threads(threads, (double)panel_work * (double)weight->panels);
     for (int64_t row = 0; row < rows; row += most) {
         block.rows = qb_min(most, rows - row);
         block.x = x + row * shape->inputs * qb_size(dtype);
         block.y = y + row * shape->outputs * qb_size(dtype);
-        qb_share(isa->prepare, &block, block.rows, 8, threads);
-        qb_share(isa->multiply, &block, weight->panels, qb_ceil(RUN_BYTES, panel_work) * LEAST, threads);
+        qb_share(isa->prepare, &block, block.rows, 8, team.threads);
+        qb_share(isa->multiply, &block, weight->panels, least, team.threads);
     }
-    qb_release_threads(threads);
+    qb_release_threads(team);
     free(block.spans);
     return true;
 }

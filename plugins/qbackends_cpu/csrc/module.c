@@ -17,6 +17,15 @@ static PyObject *refuse(const char *why) {
     return NULL;
 }
 
+static bool parse_numbers(PyObject *const *args, int64_t *numbers, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        /* Addresses may have their top bits set. */
+        numbers[i] = (int64_t)PyLong_AsUnsignedLongLong(args[i]);
+        if (numbers[i] == -1 && PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
 /* Reads the weight, then `count` integers that are not negative. */
 static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, int64_t *numbers,
                   Py_ssize_t count) {
@@ -35,12 +44,7 @@ static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, in
     if (!qb_describe(weight, &shape, data) || size != weight->panels * weight->panel_bytes ||
         (size && !data))
         return refuse("the packed weight does not match its layer");
-    for (Py_ssize_t i = 0; i < count; i++) {
-        /* Addresses may have their top bits set. */
-        numbers[i] = (int64_t)PyLong_AsUnsignedLongLong(args[3 + i]);
-        if (numbers[i] == -1 && PyErr_Occurred()) return false;
-    }
-    return true;
+    return parse_numbers(args + 3, numbers, count);
 }
 
 static void *address(int64_t number) { return (void *)(uintptr_t)number; }
@@ -100,6 +104,33 @@ static PyObject *pack_codes(PyObject *module, PyObject *const *args, Py_ssize_t 
     Py_RETURN_NONE;
 }
 
+static PyObject *rms_norm(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { DTYPE, ROWS, WIDTH, X, WEIGHT, Y, COUNT };
+    int64_t n[COUNT];
+    if (given != COUNT + 1) return refuse("wrong number of arguments");
+    if (!parse_numbers(args, n, COUNT)) return NULL;
+    const double eps = PyFloat_AsDouble(args[COUNT]);
+    if (eps == -1 && PyErr_Occurred()) return NULL;
+    if (!(n[X] && n[WEIGHT] && n[Y])) return refuse("a tensor has no memory");
+    qb_rms_norm((qb_dtype)n[DTYPE], n[ROWS], n[WIDTH], address(n[X]), address(n[WEIGHT]),
+                (float)eps, address(n[Y]));
+    Py_RETURN_NONE;
+}
+
+static PyObject *rotate(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { DTYPE, X, COS, SIN, Y, HEADS, COUNT = HEADS + sizeof(qb_heads) / sizeof(int64_t) };
+    int64_t n[COUNT];
+    qb_heads heads;
+    if (given != COUNT) return refuse("wrong number of arguments");
+    if (!parse_numbers(args, n, COUNT)) return NULL;
+    memcpy(&heads, n + HEADS, sizeof heads);
+    if (!(n[X] && n[COS] && n[SIN] && n[Y])) return refuse("a tensor has no memory");
+    if (heads.x_strides[3] != 1 || heads.y_strides[3] != 1) return refuse("a row has gaps");
+    qb_rotate((qb_dtype)n[DTYPE], &heads, address(n[X]), address(n[COS]), address(n[SIN]),
+              address(n[Y]));
+    Py_RETURN_NONE;
+}
+
 static PyObject *isas(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(usable_count);
     for (int64_t i = 0; names && i < usable_count; i++) {
@@ -111,7 +142,8 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(matmul), FAST(rows), FAST(pack_codes), {"isas", isas, METH_NOARGS, NULL}, {0},
+    FAST(matmul), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
+    {"isas", isas, METH_NOARGS, NULL}, {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,

@@ -41,6 +41,9 @@
 
 enum { PANEL = 16, CHUNK = 32, SPAN = 4, LINE = 64, MAX_ROWS = 128 };
 
+/* A single row reads this many panels at once: one stream leaves part of the memory bus idle. */
+enum { STREAMS = 4 };
+
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } qb_dtype;
 
 /* How inputs meet codes. The value is the bytes of one prepared input. */
@@ -101,6 +104,17 @@ typedef struct {
     qb_work *prepare, *multiply;
 } qb_isa;
 
+/* Attention heads: [batch, heads, length, width], against `tables` of cosines and sines. */
+typedef struct {
+    int64_t sizes[4], x_strides[4], y_strides[4], tables;
+} qb_heads;
+
+/* fused.c */
+void qb_rms_norm(qb_dtype dtype, int64_t rows, int64_t width, const uint8_t *x,
+                 const uint8_t *weight, float eps, uint8_t *y);
+void qb_rotate(qb_dtype dtype, const qb_heads *heads, const uint8_t *x, const uint8_t *cos,
+               const uint8_t *sin, uint8_t *y);
+
 /* isa.c: every instruction set in this build, fastest first, then NULL. */
 extern const qb_isa *const qb_isas[];
 
@@ -116,10 +130,20 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
                const uint8_t *x, uint8_t *y, int threads);
 
 /* threads.c */
+typedef struct {
+    int threads;
+    bool has_turn;
+} qb_team;
+
 const char *qb_find_threads(void);
-int qb_claim_threads(int wanted);
-void qb_release_threads(int claimed);
+qb_team qb_claim_threads(int wanted, double work);
+void qb_release_threads(qb_team team);
 void qb_share(qb_work *work, qb_block *block, int64_t items, int64_t least, int threads);
+
+/* turns.c */
+void qb_take_turn(void);
+void qb_pause_turn(void);
+void qb_forget_turns(void);
 
 /* portable.c, avx2.c, avxvnni.c, avx512.c, neon.c */
 qb_work qb_prepare_portable, qb_multiply_portable, qb_prepare_avx2, qb_multiply_avx2,

@@ -1,16 +1,9 @@
 /* The vector kernels, written once for every instruction set. Defines the function MULTIPLY.
  *
- * One row decodes each quad in registers and uses it once, at the speed of memory. Several rows
+ * A few rows decode each quad in registers and use it at once, at the speed of memory. More rows
  * decode a chunk into the L1 cache and run tiles of rows over it, at the speed of the multipliers.
  */
 #include "vector_io.h"
-
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef HINT
-#define HINT 0
-#endif
 
 /* What a panel's outputs share within one group. */
 typedef struct {
@@ -58,10 +51,14 @@ INLINE words add(qb_kind kind, words sums, words operand, words x) {
     return (words)multiply_add((floats)operand, (floats)x, (floats)sums);
 }
 
+/* How many bytes ahead to prefetch one of several streams, and a lone one. */
+enum { NEAR = 256, FAR = 2048 };
+enum { FEW_ROWS = 4 };
+
 /* A prefetch never faults, so it may pass the end of the weight. */
-INLINE void prefetch(const uint8_t *from, int64_t bytes) {
+INLINE void prefetch(const uint8_t *from, int64_t ahead, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += LINE)
-        __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(AHEAD + at)), 0, HINT);
+        __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(ahead + at)));
 }
 
 /* The weights of one span: `decoded` as [count][8][kind], or if `bits` is not 0, still packed. */
@@ -179,7 +176,7 @@ INLINE void add_span_to_many(operands w, int64_t rows, uint8_t *spans, floats to
     words decoded[SPAN * CHUNK][VECTORS];
     for (int64_t i = 0; i < w.count; i++) {
         const uint8_t *chunk = w.chunks + i * w.bits * LINE;
-        prefetch(chunk, w.bits * LINE);
+        prefetch(chunk, FAR, w.bits * LINE);
         UNROLL for (int j = 0; j < 8; j++)
             decode(w.kind, w.bits, chunk, j, w.levels, &decoded[(8 * i + j) * w.kind]);
     }
@@ -205,7 +202,7 @@ INLINE void multiply_many(qb_kind kind, int bits, const qb_block *block, int64_t
         const uint8_t *panel = weight->data + index * weight->panel_bytes;
         uint8_t *spans = block->spans;
         memset(totals, 0, (size_t)block->rows * sizeof totals[0]);
-        prefetch(panel, weight->codes_at);
+        prefetch(panel, FAR, weight->codes_at);
         EACH_SPAN(span, &weight->shape) {
             const grid group = load_grid(kind, bits, weight, panel, span.group);
             const uint8_t *chunks = panel + weight->codes_at + span.first * bits * LINE;
@@ -216,26 +213,21 @@ INLINE void multiply_many(qb_kind kind, int bits, const qb_block *block, int64_t
         for (int64_t row = 0; row < block->rows; row++) store_row(block, row, index, totals[row]);
     }
 }
-#ifndef STREAMS
-#define STREAMS 4
-#endif
 
 INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block, int64_t first,
                          int64_t last, const table *levels) {
     const qb_weight *weight = block->weight;
-    const int64_t apart = qb_ceil(last - first, STREAMS), leap = apart * weight->panel_bytes;
+    const int64_t apart = qb_ceil(last - first, rows == 1 ? STREAMS : 1);
+    const int64_t leap = apart * weight->panel_bytes;
     for (int64_t lowest = first; lowest < first + apart; lowest++) {
-        const int64_t streams = qb_ceil(last - lowest, apart);
+        const int64_t streams = rows == 1 ? qb_ceil(last - lowest, apart) : 1;
         const uint8_t *panel = weight->data + lowest * weight->panel_bytes;
-        floats totals[STREAMS][2][VECTORS];
-        words dots[STREAMS][2][VECTORS];
+        floats totals[STREAMS][FEW_ROWS][VECTORS];
+        words dots[STREAMS][FEW_ROWS][VECTORS];
         grid groups[STREAMS];
         for (int s = 0; s < STREAMS; s++) EACH_ROW EACH_VECTOR totals[s][row][v] = (floats){0};
         uint8_t *spans = block->spans;
-#ifdef PH
-        for (int64_t s = 0; s < streams; s++)
-            for (int64_t at = 0; at < weight->codes_at; at += LINE) __builtin_prefetch(panel + s * leap + PH * weight->panel_bytes + at);
-#endif
+        if (rows > 1) prefetch(panel, FAR, weight->codes_at);
         EACH_SPAN(span, &weight->shape) {
             operands w = {kind, bits, span.count, .levels = levels};
             for (int64_t s = 0; s < streams; s++) {
@@ -246,12 +238,10 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
             for (int64_t i = 0; i < span.count; i++)
 #pragma GCC unroll 1
                 for (int64_t s = 0; s < streams; s++) {
-                    words sums[2][VECTORS];
+                    words sums[FEW_ROWS][VECTORS];
                     w.chunks = panel + s * leap + weight->codes_at + span.first * bits * LINE;
-#ifdef PB
-                    prefetch(w.chunks + i * bits * LINE, bits * LINE);
-#endif
-                    __asm__ volatile("" ::: "memory");
+                    prefetch(w.chunks + i * bits * LINE, rows == 1 ? NEAR : FAR, bits * LINE);
+                    __asm__ volatile("" ::: "memory"); /* or the inputs are hoisted, and spilled */
                     EACH_ROW EACH_VECTOR sums[row][v] = dots[s][row][v];
                     add_chunk(w, i, rows, spans, sums);
                     EACH_ROW EACH_VECTOR dots[s][row][v] = sums[row][v];
@@ -281,7 +271,10 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
     KERNEL(name##_many, kind, bits, 0)                                                             \
     KERNEL(name##_one, kind, bits, 1)                                                              \
     KERNEL(name##_two, kind, bits, 2)                                                              \
-    static qb_work *const name##_kernels[] = {name##_many, name##_one, name##_two};
+    KERNEL(name##_three, kind, bits, 3)                                                            \
+    KERNEL(name##_four, kind, bits, (TILE < 4 ? 0 : 4))                                            \
+    static qb_work *const name##_kernels[] = {name##_many, name##_one, name##_two, name##_three,   \
+                                              name##_four};
 
 KERNELS(int2, NARROW, 2)
 KERNELS(int3, NARROW, 3)
@@ -294,5 +287,5 @@ void MULTIPLY(qb_block *block, int64_t first, int64_t last) {
         [2] = int2_kernels, [3] = int3_kernels, [4] = int4_kernels, [8] = int8_kernels};
     const qb_weight *weight = block->weight;
     qb_work *const *kernels = weight->kind == TABLE ? table_kernels : by_bits[weight->shape.bits];
-    kernels[block->rows <= 2 ? block->rows : 0](block, first, last);
+    kernels[block->rows <= FEW_ROWS ? block->rows : 0](block, first, last);
 }

@@ -1,0 +1,82 @@
+/* Concurrent callers take turns, so that one is awake at a time.
+ *
+ * Each torch operation hands the GIL over. Among several running callers that is two context
+ * switches an operation, which costs more than half of a small model's speed. So a caller keeps
+ * its turn across products, while the others sleep here without the GIL. A turn lapses soon after
+ * its holder's last product, so a holder that ends or blocks stops nobody. No result depends on it.
+ */
+#include <pthread.h>
+#include <time.h>
+
+#include "qb.h"
+
+/* In nanoseconds. Between products, a holder is waited for as long as it has worked so far, within
+ * these limits: the longest spans the gap between two tokens. */
+enum { TURN = 60000000, SHORTEST_GAP = 700000, LONGEST_GAP = 5000000, SECOND = 1000000000 };
+
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    const void *holder;
+    bool multiplying;
+    int64_t began, paused;   /* the turn, and the holder's last product */
+    int64_t tickets, served; /* waiters go in order of arrival */
+} turns = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+
+static _Thread_local char self;
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * SECOND + time.tv_nsec;
+}
+
+/* How much longer the holder may stay away. */
+static int64_t patience(void) {
+    if (!turns.holder) return 0;
+    const int64_t time = now(), paused = turns.multiplying ? time : turns.paused;
+    return qb_max(SHORTEST_GAP, qb_min(LONGEST_GAP, paused - turns.began)) - (time - paused);
+}
+
+static void doze(int64_t nanoseconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    nanoseconds += until.tv_nsec;
+    until.tv_sec += nanoseconds / SECOND;
+    until.tv_nsec = nanoseconds % SECOND;
+    pthread_cond_timedwait(&turns.changed, &turns.lock, &until);
+}
+
+void qb_take_turn(void) {
+    pthread_mutex_lock(&turns.lock);
+    if (turns.holder == &self && turns.served != turns.tickets && now() - turns.began > TURN) {
+        turns.holder = NULL;
+        pthread_cond_broadcast(&turns.changed);
+    }
+    if (turns.holder != &self) {
+        for (const int64_t ticket = turns.tickets++; ticket != turns.served;)
+            pthread_cond_wait(&turns.changed, &turns.lock);
+        for (int64_t left; (left = patience()) > 0;) doze(left);
+        turns.served++;
+        turns.holder = &self;
+        turns.began = now();
+        pthread_cond_broadcast(&turns.changed);
+    }
+    turns.multiplying = true;
+    pthread_mutex_unlock(&turns.lock);
+}
+
+void qb_pause_turn(void) {
+    pthread_mutex_lock(&turns.lock);
+    turns.multiplying = false;
+    turns.paused = now();
+    pthread_mutex_unlock(&turns.lock);
+}
+
+/* For a forked child, in which the other callers do not exist. */
+void qb_forget_turns(void) {
+    pthread_mutex_init(&turns.lock, NULL);
+    pthread_cond_init(&turns.changed, NULL);
+    turns.holder = NULL;
+    turns.served = turns.tickets;
+}

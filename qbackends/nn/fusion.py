@@ -1,0 +1,157 @@
+"""Run the small operations between the linear layers as single steps of a backend.
+
+While decoding, an RMS norm or a rotary embedding is a dozen torch calls on a few numbers each, and
+together they take a fifth of the time. The module keeps its name, children, hooks and state, and
+its own code serves every call that torch must see.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import update_wrapper
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from ..interface import QuantLinear
+from . import recognition
+from .derived import Derived
+from .eager import is_plain
+
+Function = Callable[..., Any]
+
+
+class Fused(Derived):
+    """Mixed into a module's class. Each process that makes the class runs the trials again."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_origin" in vars(cls):
+            original = cls._origin[1]
+            if (forward := _norm(original) or _attention(original)) is not None:
+                cls.forward = update_wrapper(forward, original.forward)  # type: ignore[method-assign]
+
+
+def fuse(model: nn.Module) -> None:
+    """Fuse what can be, in a model that runs on a backend with such steps."""
+    kernels = {type(module) for module in model.modules() if isinstance(module, QuantLinear)}
+    own = (base for kernel in kernels for base in kernel.__mro__ if base is not QuantLinear)
+    if not any(vars(base).keys() & {"rms_norm", "rotate"} for base in own):
+        return
+    for module in model.modules():
+        kind = type(module)
+        # Other libraries derive classes too, with no forward of their own, and later undo that.
+        forward = vars(kind).get("forward")
+        if module is model or isinstance(module, Derived) or forward is None:
+            continue
+        if recognition.epsilon_name(forward) or _rotary_names(forward):
+            fused = Fused.combined_with(kind)
+            if "forward" in vars(fused):
+                module.__class__ = fused
+
+
+def _norm(original: Any) -> Function | None:
+    known = original.forward
+    epsilon = recognition.epsilon_name(known)
+    if epsilon is None or not (steps := recognition.norm_steps(known, epsilon)):
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            x, weight = args[0], self._parameters.get("weight")
+            if is_plain(x, weight) and original.forward is known and (step := steps.get(x.dtype)):
+                y = step(x, weight, getattr(self, epsilon))
+                if y is not None:
+                    return y
+        return original.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _attention(original: Any) -> Function | None:
+    """The class's own code, in which the name of its rotary function finds a faster one."""
+    known = original.forward
+    for name in _rotary_names(known):
+        live = inspect.unwrap(known).__globals__
+        faster = _rotary(live, name)
+        if faster is not None and (quick := _rebound(known, _Scope(live, {name: faster}))):
+            break
+    else:
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or original.forward is not known or _has_hub_kernel(self):
+            return original.forward(self, *args, **kwargs)
+        return quick(self, *args, **kwargs)
+
+    return forward
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    """Whether the user has chosen other code for its functions, with the ``kernels`` library."""
+    return any("forward" in vars(f) for f in vars(module).get("_kernel_funcs", {}).values())
+
+
+def _function(value: Any) -> Any:
+    """The function itself, which that library hides in a module if it is installed."""
+    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    return value
+
+
+def _rotary_names(forward: Any) -> list[str]:
+    inner = inspect.unwrap(forward)
+    if type(inner) is not FunctionType:
+        return []
+    names, scope = inner.__code__.co_names, inner.__globals__
+    return [n for n in names if recognition.rotary_helpers(_function(scope.get(n))) is not None]
+
+
+def _rotary(live: dict[str, Any], name: str) -> Function | None:
+    known, function = live[name], _function(live[name])
+    helpers = (recognition.rotary_helpers(function) or {}).items()
+    theirs = function.__globals__.items()
+    if not (steps := recognition.rotary_steps(function)):
+        return None
+
+    def rotary(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 4 and not kwargs and live[name] is known and helpers <= theirs:
+            q, k, cos, sin = args
+            if is_plain(q, k, cos, sin) and (step := steps.get(q.dtype)):
+                q, k = step(q, cos, sin), step(k, cos, sin)
+                if q is not None and k is not None:
+                    return q, k
+        return live[name](*args, **kwargs)
+
+    return rotary
+
+
+class _Scope(dict[str, Any]):
+    """Globals that override some names and look up the rest afresh, so later patches apply."""
+
+    def __init__(self, live: dict[str, Any], own: dict[str, Any]) -> None:
+        super().__init__({k: v for k, v in live.items() if k.startswith("__")}, **own)
+        self.live = live
+
+    def __missing__(self, name: str) -> Any:
+        return self.live[name]
+
+
+def _rebound(function: Any, scope: _Scope) -> Function | None:
+    """A copy of ``function``, decorators and all, with other globals. None if there can be none."""
+    if type(function) is not FunctionType:
+        return None
+    cells, inner = function.__closure__ or (), getattr(function, "__wrapped__", None)
+    if inner is not None:
+        holder, copy = CellType(inner), _rebound(inner, scope)
+        if copy is None or holder not in cells:
+            return None
+        cells = tuple(CellType(copy) if cell == holder else cell for cell in cells)
+    names = scope if inner is None else function.__globals__
+    # The interpreter keeps its notes on globals in the code object, so that is copied too.
+    twin = FunctionType(function.__code__.replace(), names, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
