@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -48,13 +49,20 @@ class Binary:
 
 
 def compile_variant(variant: Variant, card: Card) -> Binary:
-    if not card.nvidia:
-        compiled = launcher.build(variant, GPUTarget("hip", card.target, card.warp))
-        code = compiled.asm["amdgcn"]
-        registers = _number(r"\.vgpr_count:\s+(\d+)", code)
-        spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", code)
-        return Binary(code, registers, compiled.metadata.shared, spilled)
-    compiled = launcher.build(variant, GPUTarget("cuda", int(card.target[3:]), card.warp))
+    if card.nvidia:
+        target, read = GPUTarget("cuda", int(card.target[3:]), card.warp), _read_nvidia
+    else:
+        target, read = GPUTarget("hip", card.target, card.warp), _read_amd
+    return read(launcher.build(variant, target, lambda compiled: read(compiled).spilled))
+
+
+def _read_amd(compiled: Any) -> Binary:
+    code = compiled.asm["amdgcn"]
+    spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", code)
+    return Binary(code, _number(r"\.vgpr_count:\s+(\d+)", code), compiled.metadata.shared, spilled)
+
+
+def _read_nvidia(compiled: Any) -> Binary:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(compiled.asm["cubin"])

@@ -28,11 +28,12 @@ Kernel = Callable[..., None]
 
 _FLOATS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 _POINTERS = {"codes": "*i16", "grids": "*i32", "fine": "*u8", "partials": "*fp32"}
+_MOST_REGISTERS = 255
 _INTERPRETER_LOCK = threading.Lock()  # the interpreter keeps its program id in a global
 
 
-def build(variant: Variant, target: GPUTarget) -> Any:
-    """Compile ``variant``. This needs no GPU."""
+def build(variant: Variant, target: GPUTarget, spills: Callable[[Any], int]) -> Any:
+    """Compile ``variant``, which needs no GPU. ``spills`` says how much a compiled one spills."""
     function = getattr(kernels, variant.kernel)
     constants = _constants(variant, ptx=target.backend == "cuda")
     types = _POINTERS | dict.fromkeys(("x", "y", "block"), _FLOATS[variant.dtype])
@@ -46,7 +47,13 @@ def build(variant: Variant, target: GPUTarget) -> Any:
         if name in types or name == "k"
     }
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
-    return triton.compile(ASTSource(function, signature, constants, aligned), target, options)
+    source = ASTSource(function, signature, constants, aligned)
+    compiled = triton.compile(source, target, options)
+    if target.backend == "cuda" and spills(compiled):
+        # ptxas spills a little where that fits one more program on a multiprocessor. A stated
+        # limit stops it, but makes kernels that did not spill take far more registers.
+        compiled = triton.compile(source, target, options | {"maxnreg": _MOST_REGISTERS})
+    return compiled
 
 
 @functools.cache
@@ -55,7 +62,7 @@ def load(variant: Variant, index: int | None) -> Kernel:
     if kernels.INTERPRETED:
         return _interpreted(variant)
     driver = triton.runtime.driver.active
-    compiled = build(variant, driver.get_current_target())
+    compiled = build(variant, driver.get_current_target(), _spills_on_the_card)
     run = compiled.run  # builds Triton's launcher, and loads the binary onto the card
     stream = driver.get_current_stream
     constants = tuple(compiled.src.constants.values())
@@ -67,6 +74,11 @@ def load(variant: Variant, index: int | None) -> Kernel:
         run(tiles, splits, 1, *handles, None, None, None, *values, *constants)  # None: no hooks
 
     return kernel
+
+
+def _spills_on_the_card(compiled: Any) -> int:
+    _ = compiled.run  # the driver counts them as it loads the binary
+    return int(compiled.n_spills)
 
 
 def _interpreted(variant: Variant) -> Kernel:
