@@ -1,6 +1,6 @@
 """Generate from an int4 model that is split over the processes of torchrun.
 
-torchrun --nproc-per-node 2 examples/tensor_parallel.py HuggingFaceTB/SmolLM2-135M-Instruct
+torchrun --nproc-per-node 3 examples/tensor_parallel.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import os
@@ -18,7 +18,7 @@ model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, distribu
 qbackends.apply(model, "int4")
 
 tokenizer = AutoTokenizer.from_pretrained(name)
-prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
+prompt = tokenizer("Monday, Tuesday, Wednesday, Thursday,", return_tensors="pt").to(model.device)
 answer = model.generate(**prompt, max_new_tokens=8, do_sample=False)
 if torch.distributed.get_rank() == 0:
     print(qbackends.report(model).summary())

@@ -10,6 +10,7 @@ from . import adoption
 from .nn import floats, sharded
 from .nn.embedding import Embedding
 from .nn.linear import Linear
+from .nn.offload import offloading_hook
 from .planning import Target
 from .selection import Selector
 from .weight import QuantWeight
@@ -114,4 +115,11 @@ def _move_accelerate_hook(old: Any, new: nn.Module) -> None:
     if hook is not None and "_hf_hook" not in vars(new):
         from accelerate.hooks import add_hook_to_module
 
+        # An offloading hook notes where each tensor was, to put it back there when it is removed.
+        # Attached a second time, it would note that they were on the meta device.
+        offloading = offloading_hook(old)
+        homes = getattr(offloading, "original_devices", {})
         add_hook_to_module(new, hook)
+        if homes:
+            kept = offloading.original_devices
+            kept.update({name: homes[name] for name in kept.keys() & homes.keys()})

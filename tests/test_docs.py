@@ -22,9 +22,9 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_tensor_parallel_example():
-    result = run_ranks(ROOT / "examples/tensor_parallel.py", SMOLLM)
+    result = run_ranks(ROOT / "examples/tensor_parallel.py", SMOLLM, count=3)
     assert result.returncode == 0, result.stderr
-    assert "The capital of France is Paris" in result.stdout
+    assert "Thursday, Friday" in result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

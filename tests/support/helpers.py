@@ -62,10 +62,10 @@ def run_python(*arguments, path=None, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-def run_ranks(*arguments, **options):
-    """Run a script in two processes on loopback, as torchrun does."""
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    return run_python(*launch.split(), *arguments, **options)
+def run_ranks(*arguments, count=2, **options):
+    """Run a script in several processes on loopback, as torchrun does."""
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    return run_python(*launch.split(), count, *arguments, **options)
 
 
 def install_plugin(folder, name, source):
