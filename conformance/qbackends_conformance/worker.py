@@ -37,11 +37,10 @@ def survey(options: Options, heartbeat: Heartbeat) -> Survey:
     heartbeat("listing the backends", 2)
     discovery, machine = registry.discover(), diagnosis.machine()
     found = Survey(problems={} if options.backends else dict(discovery.failures))
+    hardware = [machine["system"], machine["cpu"], f"{machine['cores']} cores"]
+    hardware += [torch.backends.cpu.get_cpu_capability(), *(machine["accelerators"] or ["no GPU"])]
     found.environment = {
-        "hardware": ", ".join(
-            [machine["system"], machine["cpu"], f"{machine['cores']} cores"]
-            + [torch.backends.cpu.get_cpu_capability(), *(machine["accelerators"] or ["no GPU"])]
-        ),
+        "hardware": ", ".join(hardware),
         **{name: version for name, version in diagnosis.versions().items() if version},
     }
     present = [str(device) for device in diagnosis.devices()]

@@ -4,7 +4,7 @@ It calls bitsandbytes' functions, which hold no state, and never its modules, wh
 """
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -68,9 +68,10 @@ class BitsAndBytesLinear(qbackends.QuantLinear):
         return qbackends.QuantWeight(scheme, width, packed, scales)
 
     def matmul(self, x: Tensor) -> Tensor:
+        tensors: Any = self._buffers  # a module's attributes are slow to read
         if self.spec.scheme.codebook:
-            return codebook.matmul(x, self.codes, self.scales, self.spec.scheme)
-        return int8.matmul(x, self.codes, self.absmax, self.threshold)
+            return codebook.matmul(x, tensors["codes"], tensors["scales"], self.spec.scheme)
+        return int8.matmul(x, tensors["codes"], tensors["absmax"], self.threshold)
 
     @classmethod
     def describe(cls) -> str:

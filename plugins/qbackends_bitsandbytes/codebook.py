@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 import qbackends
 
@@ -33,17 +33,20 @@ def matmul(x: Tensor, codes: Tensor, scales: Tensor, scheme: qbackends.Scheme) -
     inputs = x.float() if x.is_cpu else x
     if width != x.shape[1] or inputs.data_ptr() % 16:  # CUDA loads 16 aligned bytes at a time
         inputs = pad(inputs, (0, width - x.shape[1]))
-    gemm = ops().gemm_4bit.default
+    grid = (scheme.group_size, scheme.codebook)
 
-    def product(rows: slice) -> Tensor:
-        block, absmax = codes[rows], scales[rows].flatten()
-        shape = (len(block), width)
-        y: Tensor = gemm(
-            inputs, block.view(-1, 1), shape, absmax, scheme.group_size, scheme.codebook
+    def product(block: Tensor, absmax: Tensor) -> Tensor:
+        shape = (block.shape[0], width)
+        if x.is_cpu:  # there gemm_4bit is these two steps, behind one more dispatch in Python
+            values = ops().dequantize_4bit.default(block, absmax, *grid, shape, torch.float32)
+            return linear(inputs, values)
+        y: Tensor = ops().gemm_4bit.default(
+            inputs, block.view(-1, 1), shape, absmax.view(-1), *grid
         )
         return y
 
-    return by_blocks(product, inputs, len(codes)).to(x.dtype)
+    result = by_blocks(product, inputs, codes, scales)
+    return result if inputs is x else result.to(x.dtype)
 
 
 def _swap_nibbles(data: Tensor) -> Tensor:

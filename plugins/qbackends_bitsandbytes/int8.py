@@ -10,7 +10,7 @@ from .library import by_blocks, ops
 
 SCHEME = qbackends.Scheme(bits=8)
 MAX_INPUTS = 2**31 // (127 * 128)
-_HALF = torch.finfo(torch.float16)
+_SMALLEST, _LARGEST = torch.finfo(torch.float16).smallest_normal, torch.finfo(torch.float16).max
 
 
 def pack(weight: qbackends.QuantWeight) -> Tensor:
@@ -30,25 +30,26 @@ def matmul(x: Tensor, codes: Tensor, absmax: Tensor, threshold: float) -> Tensor
         return wide_product(x, rounded, codes, peaks, absmax, outliers)
     mixed = ops().int8_mixed_scaled_mm.default
     return by_blocks(
-        lambda rows: mixed(x, rounded, codes[rows], peaks, absmax[rows], outliers)[0], x, len(codes)
+        lambda block, scales: mixed(x, rounded, block, peaks, scales, outliers)[0], x, codes, absmax
     )
 
 
 def round_rows(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor | None]:
     """``x`` as int8 [m, in], the float32 size that 127 stands for in each row, and the outliers."""
     quantize = ops().int8_vectorwise_quant.default
-    peak = x.abs().amax(1)
-    low, high = peak.aminmax()
-    if _HALF.smallest_normal <= low.item() and high.item() <= _HALF.max:
-        # A private copy: on the CPU this operator writes to its input.
-        return tuple(quantize(x.to(torch.float16, copy=True), threshold))
+    # A private copy: on the CPU this operator writes to its input.
+    rounded, peaks, outliers = quantize(x.to(torch.float16, copy=True), threshold)
+    # On the CPU its peaks show any row that float16 does not hold, NaN included.
+    sizes = peaks if x.is_cpu else x.abs().amax(1)
+    if all(_SMALLEST <= size <= _LARGEST for size in sizes.tolist()):
+        return rounded, peaks, outliers
 
     # The operator takes float16, so a power of two brings each row into that range. A large
     # value needs no help if the threshold sends it round the operator.
-    peak = peak.float()
-    outside = peak < _HALF.smallest_normal
-    if not 0 < threshold <= _HALF.max:
-        outside |= peak > _HALF.max
+    peak = x.abs().amax(1).float()
+    outside = peak < _SMALLEST
+    if not 0 < threshold <= _LARGEST:
+        outside |= peak > _LARGEST
     factor = torch.where(outside, torch.exp2(peak.frexp().exponent.clamp(-126, 127).float()), 1)
     rounded, peaks, outliers = quantize((x / factor.unsqueeze(1)).half(), threshold)
     # CUDA's maximum passes over a NaN, which would then vanish from the result.

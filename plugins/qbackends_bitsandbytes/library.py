@@ -39,13 +39,15 @@ def problem(device: torch.device) -> str | None:
     return None
 
 
-def by_blocks(product: Callable[[slice], Tensor], x: Tensor, outputs: int) -> Tensor:
-    """Join ``product`` over runs of outputs.
+def by_blocks(
+    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, codes: Tensor, scales: Tensor
+) -> Tensor:
+    """Join ``product(codes, scales)`` over runs of outputs.
 
     On the CPU bitsandbytes widens the whole weight that it is given to float. A block at a
     time, that copy is small and stays in the cache.
     """
     step = max(64, _CPU_BLOCK // x.shape[1]) * -(-x.shape[0] // 512)
-    if not x.is_cpu or outputs <= step:
-        return product(slice(None))
-    return torch.cat([product(slice(row, row + step)) for row in range(0, outputs, step)], dim=1)
+    if not x.is_cpu or codes.shape[0] <= step:
+        return product(codes, scales)
+    return torch.cat(list(map(product, codes.split(step), scales.split(step))), dim=1)

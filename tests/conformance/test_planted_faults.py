@@ -26,7 +26,13 @@ class Plain(Rounding):
     schemes = ("int4-g64",)
 
 
-@pytest.mark.parametrize("name", sorted({name for _, name in CASES} & {*for_backend(Plain)}))
+CONTROLS = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name == "shapes/founding"))
+    for name in sorted({name for _, name in CASES} & {*for_backend(Plain)})
+]
+
+
+@pytest.mark.parametrize("name", CONTROLS)
 def test_without_the_fault_the_same_check_passes(run_check, name):
     result = run_check(Plain, name)
     assert (result.status, result.message) == ("passed", "")

@@ -54,8 +54,8 @@ def on(kernel: Callable[[], QuantLinear], a: Tensor, b: Tensor) -> tuple[Call, C
 def _scenarios(subject: Subject, bench: Bench, every: bool) -> dict[str, tuple[Tensor, Tensor]]:
     a = with_outliers(bench, 5, 13, 1)
     pairs = {
-        "13 outlier columns each": (a, with_outliers(bench, 5, 13, 2)),
         "one shared input": (a, a),
+        "13 outlier columns each": (a, with_outliers(bench, 5, 13, 2)),
         "one row each": (bench.normal(1, 3), bench.normal(1, 4)),
         "13 and 29 outlier columns": (a, with_outliers(bench, 8, 29, 5)),
         "many rows each": (bench.normal(300, 6), bench.normal(300, 7)),
@@ -78,9 +78,12 @@ def regimes(subject: Subject) -> Iterator[tuple[Bench, int, int]]:
 def interleaved_warm(subject: Subject) -> None:
     """Two calls on a layer that has been called before."""
     runner = Interleaver(subject.backend)
-    for spec in subject.some(subject.families(limit=2), 1):
+    usual = subject.families(limit=2)
+    for spec in subject.some(
+        list(dict.fromkeys(usual + subject.families(limit=1, dtypes=True))), 1
+    ):
         bench = Bench(subject, spec)
-        for what, inputs in _scenarios(subject, bench, every=True).items():
+        for what, inputs in _scenarios(subject, bench, spec in usual).items():
             warm = partial(getattr, bench, "kernel")
             _race(subject, runner, f"{spec}, warm, {what}", partial(on, warm, *inputs))
 

@@ -237,7 +237,7 @@ def founding(subject: Subject) -> None:
                 k, n = layers[0]
                 _try(subject, subject.near(base, k // 16, n // 128), 1, count)
                 continue
-            for k, n in layers:
+            for k, n in layers if subject.full or turn == 0 else layers[:1]:
                 if subject.full or (turn == 0 and k == n):
                     with threads(2):
                         _try(subject, resized(base, k, n), 1, count)

@@ -90,7 +90,11 @@ class WrongWhereThreeTailsMeet(Right):
 
 @caught_by("shapes/founding")
 class FailsAtTheLlamaShape(Right):
-    schemes = ("int8",)
+    @classmethod
+    def decline(cls, spec):
+        sizes = (spec.in_features, spec.out_features)
+        quick = max(sizes) <= 128 or sizes == (5120, 5120)
+        return super().decline(spec) if quick else "these would only make the test slow"
 
     def matmul(self, x):
         if (len(x), self.spec.in_features, self.spec.out_features) == (72, 5120, 5120):

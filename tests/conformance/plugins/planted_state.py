@@ -28,7 +28,8 @@ class StockModule(BitsAndBytesLinear):
 
     @classmethod
     def decline(cls, spec):
-        return "use int8" if spec.scheme.codebook else super().decline(spec)
+        fits = spec.dtype == torch.float16 and not spec.scheme.codebook
+        return super().decline(spec) if fits else "use int8 in float16"
 
     def __init__(self, weight, spec):
         from bitsandbytes.nn import Int8Params, Linear8bitLt
