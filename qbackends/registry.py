@@ -96,7 +96,8 @@ def find(backend: str | Backend) -> Backend:
         found = discover()
         if name not in found.backends:
             raise _unknown(f"the backend {name!r}", found)
-        return _configured(found.backends[name], settings) if settings else found.backends[name]
+        plain: Any = found.backends[name]  # mypy takes a Module's class for unhashable
+        return _configured(plain, settings) if settings else found.backends[name]
 
 
 def is_installed(backend: Backend) -> bool:

@@ -33,7 +33,7 @@ class Selector:
     def __init__(self, backend: str | Backend | Sequence[str | Backend] | None = None) -> None:
         self.named: list[Backend] | None = None
         if backend is not None:
-            wanted = backend if isinstance(backend, list | tuple) else [backend]
+            wanted: Any = backend if isinstance(backend, list | tuple) else [backend]
             self.named = [registry.find(item) for item in wanted]
             if not self.named:
                 raise BackendError("The list of backends is empty. Name one, or pass None.")
@@ -113,7 +113,7 @@ class Selector:
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.named and [registry.label(backend) for backend in self.named],)
+        return _restore, ([registry.label(backend) for backend in self.named or ()] or None,)
 
 
 class _Automatic(Selector):

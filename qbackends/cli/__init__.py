@@ -47,7 +47,7 @@ def main() -> None:
         ours = issubclass(category, QuantWarning)
         return f"Warning: {message}\n" if ours else standard(message, category, *rest, **more)
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning
     try:
         app(prog_name="qbackends")
     except Error as error:

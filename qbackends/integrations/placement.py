@@ -25,7 +25,7 @@ def is_offloaded(name: str, device_map: dict[str, Any]) -> bool:
     return place == "disk" or (place == "cpu" and has_accelerator)
 
 
-def dispatch(model: Any, device_map: dict[str, Any] | str, max_memory: Any) -> None:
+def dispatch(model: Any, device_map: Any, max_memory: Any) -> None:
     """Place ``model`` by a device map, or by one that is inferred from its quantized sizes."""
     import accelerate
 

@@ -140,7 +140,7 @@ class Quantizer(HfQuantizer):
         parameters = dict(model.named_parameters())
         self._streamed = {f"{n}.weight": [n] for n in self._specs if f"{n}.weight" in parameters}
         for names, experts in plan.experts:
-            for projection in experts.get_submodule("0"):
+            for projection in experts.get_submodule("0")._modules:
                 layers = [f"{names[0]}.{index}.{projection}" for index in range(experts._count)]
                 if all(layer in self._specs for layer in layers):
                     self._streamed[f"{names[0]}.{projection}"] = layers

@@ -191,12 +191,12 @@ class Holder(nn.Linear):
                 tensor.share_memory_()
         perm, self._buffers["perm"] = self.perm, None
         try:
-            return super()._apply(fn, recurse=False)  # type: ignore[no-any-return]
+            return super()._apply(fn, recurse=False)  # type: ignore[no-any-return, no-untyped-call]
         finally:
             self._buffers["perm"] = perm
 
     def __getstate__(self) -> dict[str, Any]:
-        fields: dict[str, Any] = super().__getstate__()
+        fields: dict[str, Any] = nn.Module.__getstate__(self)
         fields["_modules"] = {k: v for k, v in self._modules.items() if k != "kernel"}
         fields["_saved"] = (state.entries(self.unpack()), self.spec.dtype)
         return fields
@@ -204,7 +204,7 @@ class Holder(nn.Linear):
     def __setstate__(self, fields: dict[str, Any]) -> None:
         fields = dict(fields)
         saved, shared = fields.pop("_saved", None), fields.pop("_shared", None)
-        super().__setstate__(fields)
+        nn.Module.__setstate__(self, fields)
         if shared is not None:
             kernel = layouts.restore(*shared)
             self._modules["kernel"] = _enrolled(kernel, Choice(type(kernel), {}))

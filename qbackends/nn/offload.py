@@ -59,7 +59,7 @@ def park(weight: QuantWeight, hook: Any) -> QuantWeight:
     stored: Mapping[str, Tensor] = hook.weights_map
     prefix = getattr(stored, "prefix", "")
     loader = getattr(stored, "dataset", stored)
-    memory = getattr(loader, "state_dict", loader)
+    memory: Any = getattr(loader, "state_dict", loader)
     if prefix + "packed" in memory:  # accelerate took this from our state dict: share it
         tensors = {name: memory[prefix + name] for name in weight.tensors()}
         return QuantWeight(weight.scheme, weight.in_features, **tensors)
