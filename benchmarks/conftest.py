@@ -5,7 +5,7 @@ import pytest
 from .cpu import tables
 from .cpu.race import Race
 
-RECORDS = pytest.StashKey[list]()
+RECORDS = pytest.StashKey[dict]()
 
 
 def pytest_addoption(parser):
@@ -18,20 +18,31 @@ def pytest_addoption(parser):
     parser.addoption(
         "--blocks", type=int, default=22, help="the large model's depth; 22 makes it 1.2B"
     )
+    parser.addoption("--page", type=Path, help="write the performance page to this file")
+
+
+def pytest_configure(config):
+    if config.getoption("page", None) and config.getoption("blocks") != 22:
+        raise pytest.UsageError("The page describes the 1.2B shape. Leave --blocks out.")
 
 
 @pytest.fixture
 def race(benchmark, request):
     """Times contenders in turns. What it finds goes into the benchmark's ``extra_info``."""
-    request.config.stash.setdefault(RECORDS, []).append(benchmark.extra_info)
+    name = f"{request.path.stem}::{request.node.name}"
+    request.config.stash.setdefault(RECORDS, {})[name] = benchmark.extra_info
     return Race(benchmark)
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    for record in config.stash.get(RECORDS, []):
-        if record.get("figures"):
-            terminalreporter.section(record["title"])
-            terminalreporter.line(tables.figures([record]))
-    if targets := tables.targets(config.stash.get(RECORDS, [])):
+    records = {k: v for k, v in config.stash.get(RECORDS, {}).items() if v.get("figures")}
+    for record in records.values():
+        terminalreporter.section(record["title"])
+        terminalreporter.line("\n".join([tables.figures([record]), *record["notes"]]))
+    if targets := tables.targets(records.values()):
         terminalreporter.section("targets")
         terminalreporter.line(targets)
+    if records and (path := config.getoption("page")):
+        from .cpu import page  # only this needs matplotlib
+
+        page.write(path, records)

@@ -82,17 +82,27 @@ class QuantLinear(torch.nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must implement matmul(x).")
 
     def shortcut(self, x: Tensor) -> Tensor | None:
-        """Optional: ``matmul`` for an unchecked [..., in], to save reshaping; None to pass."""
+        """Optional: ``matmul`` for a plain tensor of any shape, dtype, device and strides.
+
+        It saves ``Linear``'s checks and reshapes. Give new [..., out] with ``matmul``'s bits, or
+        None to pass: always for a bad input, and if someone has replaced ``matmul``.
+        """
         return None
 
     @staticmethod
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-        """Optional: an RMS norm in one step; None to pass. Used only if it has torch's bits."""
+        """Optional: ``weight * (x * rsqrt(mean(x * x) + eps))`` in one step, as a new tensor.
+
+        The arguments are unchecked; None passes. It is used only if it gives torch's own bits.
+        """
         return None
 
     @staticmethod
     def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-        """Optional: the same for rotary positions, on [batch, heads, length, width]."""
+        """Optional, on the same terms: ``x * cos + cat(-high half, low half) * sin``.
+
+        ``x`` is [batch, heads, length, width]; the others are [batch or 1, length, width].
+        """
         return None
 
     @classmethod

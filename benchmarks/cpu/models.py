@@ -1,8 +1,10 @@
 """Whole models as contenders. Each has ``generate``, ``logits`` and ``weight_bytes``."""
 
 import copy
+import os
 from functools import cache
 from importlib.util import find_spec
+from unittest import mock
 
 import torch
 import transformers
@@ -16,6 +18,17 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FREE = "Linears that cost nothing"
 
 
+def request(ids, count):
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "do_sample": False,
+        "min_new_tokens": count,
+        "max_new_tokens": count,
+        "pad_token_id": 0,
+    }
+
+
 class Transformers:
     """A model behind transformers' own ``generate``, greedy, with default settings."""
 
@@ -23,14 +36,7 @@ class Transformers:
         self.model = model.eval()
 
     def generate(self, ids, count):
-        self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            min_new_tokens=count,
-            max_new_tokens=count,
-            pad_token_id=0,
-        )
+        self.model.generate(**request(ids, count))
 
     def logits(self, ids):
         return self.model(ids, use_cache=False).logits[0].float()
@@ -71,17 +77,27 @@ def ours(model, *schemes):
     return {f"qbackends {s}": Transformers(qbackends.apply(twin(model), s)) for s in schemes}
 
 
+def unfused(model, scheme):
+    with mock.patch.dict(os.environ, QBACKENDS_FUSE="0"):
+        return {f"{name}, not fused": found for name, found in ours(model, scheme).items()}
+
+
 def large_llama(blocks):
     config = transformers.LlamaConfig(
         hidden_size=2048,
         intermediate_size=5632,
-        num_hidden_layers=blocks,
+        num_hidden_layers=1,
         num_attention_heads=32,
         num_key_value_heads=4,
         vocab_size=49152,
         tie_word_embeddings=False,
     )
-    return transformers.LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(config)
+    for index in range(1, blocks):  # copies are far quicker than random numbers
+        model.model.layers.append(copy.deepcopy(model.model.layers[0], {id(config): config}))
+        model.model.layers[index].self_attn.layer_idx = index
+    config.num_hidden_layers = blocks
+    return model
 
 
 def small_llama(dtype=torch.float32, **settings):

@@ -14,8 +14,8 @@ class Race:
         self.benchmark, self.record, self.seconds = benchmark, benchmark.extra_info, {}
         self.record.update(figures={}, targets=[], notes=[])
 
-    def run(self, title, contenders, rounds, before=lambda: None):
-        """Run each contender once to warm up, then once a round. Gives each one's median seconds
+    def run(self, title, contenders, rounds, before=lambda: None, warm_up=1):
+        """Run each contender once a round, after warming up. Gives each one's median seconds
         for a unit of work: a contender is a function that returns how many units it did.
 
         pytest-benchmark's own statistics are those of the first contender's calls.
@@ -38,9 +38,9 @@ class Race:
         gc.collect()
         with torch.no_grad():
             self.benchmark.pedantic(
-                lambda: turn(first), setup=rivals_turns, rounds=rounds, warmup_rounds=1
+                lambda: turn(first), setup=rivals_turns, rounds=rounds, warmup_rounds=warm_up
             )
-        self.seconds = {name: times[1:] or times for name, times in seconds.items()}
+        self.seconds = {name: times[warm_up:] or times for name, times in seconds.items()}
         return {name: statistics.median(times) for name, times in self.seconds.items()}
 
     def show(self, column, values):

@@ -17,7 +17,7 @@ def contenders(request, tmp_path_factory):
 
 
 def test_prompt(race, contenders):
-    seconds = race.run("a 256-token prompt", models.turns(contenders, 256, 1), rounds=3)
+    seconds = race.run("a 256-token prompt", models.turns(contenders, 256, 1), rounds=3, warm_up=0)
     models.show_speed(race, "prompt, tokens/s", seconds)
     race.against("prompt", "qbackends int4", "float32", 2.3)
     race.against("prompt", "qbackends int4", "llama.cpp Q4_0", 1.8)

@@ -88,7 +88,8 @@ def test_rows(race, layers, memory, rows):
     if rows == 1:
         contenders[BANDWIDTH] = lambda: stream.sum().numel() * stream.nbytes
     work = f"{rows} row{'s' * (rows > 1)}"
-    seconds = race.run(f"{work}, ms", contenders, 15 if rows == 1 else 5, before=flush.sum)
+    rounds = 15 if rows == 1 else 3
+    seconds = race.run(f"{work}, ms", contenders, rounds, before=flush.sum)
     race.show(work, {name: seconds[name] * 1e3 for name in layers})
     if rows == 256:
         race.against(work, "qbackends int4", "float32", 4)

@@ -1,11 +1,13 @@
 """SmolLM2-135M-Instruct, where transformers' own work is most of the time."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import qbackends
+from qbackends.cli.generate import compiled_request
 
 from . import models
 
@@ -13,8 +15,14 @@ CALLERS = 8
 
 
 @pytest.fixture(scope="module")
+def int4():
+    return models.Transformers(qbackends.apply(models.small_llama(), "int4"))
+
+
+@pytest.fixture(scope="module")
 def contenders(tmp_path_factory):
     found = models.small_contenders(tmp_path_factory.mktemp("small"))
+    found |= models.unfused(found["float32"].model, "int4")
     half = models.small_llama(torch.bfloat16)
     for name, backend in (("qbackends int4, bf16", None), ("torch int4, bf16", "aten")):
         model = qbackends.apply(models.twin(half), "int4", backend=backend)
@@ -23,23 +31,45 @@ def contenders(tmp_path_factory):
 
 
 def test_prompt(race, contenders):
-    seconds = race.run("a 256-token prompt", models.turns(contenders, 256, 1), rounds=3)
+    seconds = race.run("a 256-token prompt", models.turns(contenders, 256, 1), rounds=3, warm_up=0)
     models.show_speed(race, "prompt, tokens/s", seconds)
 
 
 def test_decoding(race, contenders):
-    turns = models.turns(contenders, 1, 24, fewer=["bitsandbytes"])
+    turns = models.turns(contenders, 1, 24, fewer=["bitsandbytes", "float32"])
     models.show_speed(race, "decoding, tokens/s", race.run("decoding", turns, rounds=5))
     models.show_setup(race, contenders)
     race.against("decoding", "qbackends int4", models.FREE, 0.8)
 
 
-def test_callers(race, contenders):
-    (alone,) = models.turns({"": contenders["qbackends int4"]}, 8, 8).values()
-    with ThreadPoolExecutor(CALLERS) as pool:
+def test_callers(race, int4):
+    """Each turn has new threads, since the OpenMP pools of idle ones would slow the main thread."""
+    (generate,) = models.turns({"": int4}, 1, 16).values()
 
-        def together():
-            return sum(call.result() for call in [pool.submit(alone) for _ in range(CALLERS)])
+    def threads(count):
+        with ThreadPoolExecutor(count) as pool:
+            return sum(call.result() for call in [pool.submit(generate) for _ in range(count)])
 
-        race.run("callers", {f"{CALLERS} callers together": together, "one": alone}, rounds=3)
-    race.against("int4, tokens a second", f"{CALLERS} callers together", "one", 0.9)
+    together = f"{CALLERS} threads together"
+    callers = {
+        together: lambda: threads(CALLERS),
+        "one thread": lambda: threads(1),
+        "the main thread": generate,
+    }
+    models.show_speed(race, "tokens/s in all", race.run("callers", callers, rounds=3, warm_up=0))
+    race.against("int4", together, "one thread", 0.9)
+    race.against("int4", together, "the main thread", 0.9)
+
+
+def test_compiled(race, int4, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    plain = models.request(torch.tensor([[1000]]), 48)
+    start = time.perf_counter()
+    compiled = compiled_request(int4.model, plain)
+    race.note(f"Compiling took {time.perf_counter() - start:.0f} s, with an empty cache.")
+
+    def turn(request):
+        return lambda: int4.model.generate(**request).shape[1] - 1
+
+    seconds = race.run("compiled", {"compiled": turn(compiled), "default": turn(plain)}, rounds=5)
+    models.show_speed(race, "decoding, tokens/s", seconds)

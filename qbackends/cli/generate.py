@@ -1,12 +1,14 @@
 """``qbackends generate``."""
 
+import itertools
+import os
 import sys
 import time
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import UsageError
+from ..errors import UsageError, describe
 
 Option = typer.Option
 
@@ -26,6 +28,9 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1)] = 128,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0,
     chat: Annotated[bool, Option(help="Use the chat template, where there is one.")] = True,
+    compiled: Annotated[
+        bool, Option("--compile", help="Decode through torch.compile, which is slow to start.")
+    ] = False,
     show_report: Annotated[bool, Option("--report", help="List every layer.")] = False,
 ) -> None:
     """Quantize a model and stream its answer. The answer goes to stdout, the rest to stderr."""
@@ -45,12 +50,13 @@ def generate(
 
     selector = Selector(backend or None)
     console.print(f"Loading {model}", style="dim")
-    if scheme is None and Checkpoint(model).format is None:
+    checkpoint = Checkpoint(model)
+    if scheme is None and checkpoint.format is None:
         scheme = "int8"
     inputs, tokenizer = _encode(model, prompt, chat)
     options: dict[str, Any] = {} if head is None else {"head": None if head == "float" else head}
     loaded = qbackends.load(
-        model,
+        model if os.path.exists(model) else checkpoint.folder,  # the hub has been asked once
         scheme=None if scheme == "float" else scheme,
         backend=selector,
         dtype=dtype,
@@ -59,7 +65,13 @@ def generate(
     )
     report = qbackends.report(loaded)
     console.print(str(report) if show_report else report.summary(), style="dim")
-    times = _stream(loaded, tokenizer, inputs, max_new_tokens, temperature)
+    request = _request(loaded, tokenizer, inputs, max_new_tokens, temperature)
+    if compiled:
+        start = time.perf_counter()
+        with console.status("Compiling"):
+            request = compiled_request(loaded, request)
+        console.print(f"Compiled in {time.perf_counter() - start:.0f} s.", style="dim")
+    times = _stream(loaded, tokenizer, request)
     console.print(_speed(inputs["input_ids"].shape[1], times), style="dim")
 
 
@@ -90,11 +102,10 @@ def _encode(model: str, prompt: str, chat: bool) -> tuple[Any, Any]:
     return inputs, tokenizer
 
 
-def _stream(model: Any, tokenizer: Any, inputs: Any, most: int, temperature: float) -> list[float]:
-    """Print the answer as it comes. Gives the time of the start, and of each token."""
-    import torch
-    from transformers import TextStreamer
-
+def _request(
+    model: Any, tokenizer: Any, inputs: Any, most: int, temperature: float
+) -> dict[str, Any]:
+    """The arguments of ``model.generate``."""
     if not model.can_generate():
         raise UsageError(f"A {type(model).__name__} does not generate text. Use a language model.")
     length = inputs["input_ids"].shape[1]
@@ -105,6 +116,42 @@ def _stream(model: Any, tokenizer: Any, inputs: Any, most: int, temperature: flo
                 f"The prompt has {length} tokens; this model holds {limit}. Shorten it."
             )
         most = min(most, limit - length)
+    pad = model.generation_config.pad_token_id
+    return {
+        **inputs.to(model.device),
+        **({"temperature": temperature} if temperature else {}),
+        "max_new_tokens": most,
+        "do_sample": temperature > 0,
+        "num_beams": 1,
+        "pad_token_id": tokenizer.eos_token_id if pad is None else pad,
+    }
+
+
+def compiled_request(model: Any, request: dict[str, Any]) -> dict[str, Any]:
+    """Compile the decoding step for ``model.generate(**request)``, and give the new arguments."""
+    from transformers import CompileConfig, StoppingCriteriaList
+
+    config = CompileConfig(mode="default", dynamic=False)
+    config._compile_all_devices = True  # transformers leaves CPUs out otherwise
+    request = {**request, "cache_implementation": "static", "compile_config": config}
+    steps = itertools.count(1)
+    three = StoppingCriteriaList([lambda ids, *_, **__: next(steps) >= 3])
+    least = min(3, request["max_new_tokens"])
+    try:
+        model.generate(**request | {"min_new_tokens": least}, stopping_criteria=three)
+    except Exception as error:
+        raise UsageError(
+            f"Cannot compile this model ({describe(error)}). On a CPU, torch needs a C++ compiler. "
+            "Run without --compile."
+        ) from error
+    return request
+
+
+def _stream(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[float]:
+    """Print the answer as it comes. Gives the time of the start, and of each token."""
+    import torch
+    from transformers import TextStreamer
+
     times: list[float] = []
 
     class Timed(TextStreamer):
@@ -112,18 +159,10 @@ def _stream(model: Any, tokenizer: Any, inputs: Any, most: int, temperature: flo
             times.append(time.perf_counter())  # the first call brings the prompt
             super().put(value)
 
-    sampling = {"temperature": temperature} if temperature else {}
-    pad = model.generation_config.pad_token_id
-    with torch.inference_mode():
-        model.generate(
-            **inputs.to(model.device),
-            streamer=Timed(tokenizer, skip_prompt=True, skip_special_tokens=True),
-            max_new_tokens=most,
-            do_sample=temperature > 0,
-            num_beams=1,
-            pad_token_id=tokenizer.eos_token_id if pad is None else pad,
-            **sampling,
-        )
+    # Inference mode is quicker, but the step was compiled outside it.
+    with torch.inference_mode("compile_config" not in request):
+        streamer = Timed(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        model.generate(**request, streamer=streamer)
     sys.stdout.flush()
     return times
 

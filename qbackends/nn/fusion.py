@@ -8,6 +8,7 @@ its own code serves every call that torch must see.
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import update_wrapper
 from types import CellType, FunctionType
@@ -22,6 +23,7 @@ from .derived import Derived
 from .eager import is_plain
 
 Function = Callable[..., Any]
+_NO_STEPS = (QuantLinear.rms_norm, QuantLinear.rotate)
 
 
 class Fused(Derived):
@@ -36,10 +38,13 @@ class Fused(Derived):
 
 
 def fuse(model: nn.Module) -> None:
-    """Fuse what can be, in a model that runs on a backend with such steps."""
+    """Fuse what can be, in a model that runs on a backend with such steps.
+
+    QBACKENDS_FUSE=0 turns this off.
+    """
     kernels = {type(module) for module in model.modules() if isinstance(module, QuantLinear)}
-    own = (base for kernel in kernels for base in kernel.__mro__ if base is not QuantLinear)
-    if not any(vars(base).keys() & {"rms_norm", "rotate"} for base in own):
+    steps = {(kernel.rms_norm, kernel.rotate) for kernel in kernels}
+    if os.environ.get("QBACKENDS_FUSE") == "0" or steps <= {_NO_STEPS}:
         return
     for module in model.modules():
         kind = type(module)

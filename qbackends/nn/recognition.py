@@ -86,8 +86,8 @@ def _proven(name: str, trials: Callable[..., Iterator[tuple[Any, Any]]]) -> dict
         except Exception:  # the backend passed, or the code is something else
             return False
 
-    steps = [getattr(backend, name, None) for backend in reversed(registry.automatic())]
-    return {dtype: step for step in steps if step for dtype in _DTYPES if passes(step, dtype)}
+    steps = [getattr(backend, name) for backend in reversed(registry.automatic())]
+    return {dtype: step for step in steps for dtype in _DTYPES if passes(step, dtype)}
 
 
 def _is_straight(function: Any, arguments: int) -> bool:

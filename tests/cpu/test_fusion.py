@@ -26,9 +26,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="counts f
 
 
 def quantized(family="llama", dtype=torch.float32, **changes):
-    model = qbackends.apply(tiny(family, **changes).to(dtype), "int4", backend="cpu")
-    fusion.fuse(model)
-    return model
+    return qbackends.apply(tiny(family, **changes).to(dtype), "int4", backend="cpu")
 
 
 def unfused(model):
@@ -96,10 +94,10 @@ def test_a_model_gives_the_same_logits_and_keeps_its_tree(family, steps, dtype):
     assert steps_taken(lambda: logits(restored)) == steps
 
 
-def test_other_backends_leave_the_classes_alone():
-    model = qbackends.apply(tiny(), backend="reference")
-    fusion.fuse(model)
-    assert type(model.model.norm) is llama.LlamaRMSNorm
+def test_the_reference_and_the_switch_leave_the_classes_alone(monkeypatch):
+    assert type(qbackends.apply(tiny(), backend="reference").model.norm) is llama.LlamaRMSNorm
+    monkeypatch.setenv("QBACKENDS_FUSE", "0")
+    assert type(quantized().model.norm) is llama.LlamaRMSNorm
 
 
 def test_code_that_only_looks_like_a_norm_is_left_alone():
@@ -114,7 +112,6 @@ def test_code_that_only_looks_like_a_norm_is_left_alone():
             return self.weight * (x * scale) if x.pow(2).mean() < 1e9 else x
 
     model = qbackends.apply(nn.Sequential(Shifted(32), Clipped(32), nn.Linear(32, 8)))
-    fusion.fuse(model)
     assert [type(module) for module in model[:2]] == [Shifted, Clipped]
 
 
@@ -152,7 +149,7 @@ def test_a_later_patch_of_the_model_s_code_applies(monkeypatch, owner, name, pat
 
 def test_a_recorded_graph_and_forward_gradients_see_every_step():
     model = nn.Sequential(llama.LlamaRMSNorm(32), nn.Linear(32, 8))
-    fusion.fuse(qbackends.apply(model, backend="cpu"))
+    qbackends.apply(model, backend="cpu")
     x, tangent = torch.randn(2, 3, 32)
     with torch.no_grad():
         assert steps_taken(lambda: model(x)) == (1, 0)
@@ -162,17 +159,21 @@ def test_a_recorded_graph_and_forward_gradients_see_every_step():
         torch.testing.assert_close(found, torch.func.jvp(model, (x,), (tangent,))[1])
 
 
-def test_the_shortcut_yields_to_a_replaced_matmul():
-    class Doubling(CpuLinear):
-        def matmul(self, x):
-            assert x.ndim == 2
-            return 2 * super().matmul(x)
-
-    layer, x = (
-        qbackends.Linear.from_float(nn.Linear(32, 8, False), backend="cpu"),
-        torch.randn(2, 3, 32),
-    )
+@pytest.mark.parametrize("where", ["subclass", "class", "layer"])
+def test_the_shortcut_yields_to_a_replaced_matmul(monkeypatch, where):
+    layer = qbackends.Linear.from_float(nn.Linear(32, 8, False), backend="cpu")
+    kernel, real, x = layer.kernel, CpuLinear.matmul, torch.randn(2, 3, 32)
     expected = layer(x)
-    assert torch.equal(layer.kernel.shortcut(x), expected)
-    layer.kernel.__class__ = Doubling
+    assert torch.equal(kernel.shortcut(x), expected)
+
+    def doubled(self, x):
+        assert x.ndim == 2
+        return 2 * real(self, x)
+
+    if where == "subclass":
+        kernel.__class__ = type("Doubling", (CpuLinear,), {"matmul": doubled})
+    elif where == "class":
+        monkeypatch.setattr(CpuLinear, "matmul", doubled)
+    else:
+        kernel.matmul = lambda x: doubled(kernel, x)
     assert torch.equal(layer(x), 2 * expected)

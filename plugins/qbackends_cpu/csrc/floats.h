@@ -67,7 +67,7 @@ static inline float qb_gain(uint32_t peak_bits, float *restore) {
 }
 
 /* The multipliers' limit keeps a span's dot in int32: 128 * 15 * 127 * 8192 < 2^31. So does the
- * WIDE limit: 128 * 255 * 32512 < 2^31. That grid refines int8's, and each of its bytes fits int8. */
+ * WIDE limit: 128 * 255 * 32512 < 2^31. That grid refines int8's, and both its bytes fit int8. */
 enum { NARROW_TOP = 127, MULTIPLIER_TOP = 8192, WIDE_TOP = 127 * 256 };
 
 /* The factor that takes a span's inputs to integers, and the scale that undoes it. A span under

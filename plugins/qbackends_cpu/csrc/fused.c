@@ -30,7 +30,8 @@ INLINE void put(uint8_t *to, int64_t index, qb_dtype dtype, float value) {
 INLINE void add_squares(float *restrict sums, const uint8_t *x, int64_t at, int count,
                         qb_dtype dtype) {
 #pragma GCC unroll 1 /* or gcc unrolls it before it sees vectors */
-    for (int i = 0; i < count; i++) sums[i] += qb_load(x, at + i, dtype) * qb_load(x, at + i, dtype);
+    for (int i = 0; i < count; i++)
+        sums[i] += qb_load(x, at + i, dtype) * qb_load(x, at + i, dtype);
 }
 
 INLINE float sum_of_squares(const uint8_t *x, int64_t width, qb_dtype dtype) {

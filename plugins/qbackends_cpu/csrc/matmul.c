@@ -27,7 +27,8 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
     if (rows == 0 || shape->outputs == 0) return true;
     const int64_t row_bytes = prepared_row_bytes(weight);
     const int64_t most = block_rows(rows, row_bytes);
-    qb_block block = {.weight = weight, .dtype = dtype, .spans = malloc((size_t)(most * row_bytes))};
+    qb_block block = {.weight = weight, .dtype = dtype};
+    block.spans = malloc((size_t)(most * row_bytes));
     if (!block.spans) return false;
     const int64_t panel_work = weight->panel_bytes * most;
     const int64_t together = most == 1 ? STREAMS : 1;

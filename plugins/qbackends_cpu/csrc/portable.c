@@ -36,7 +36,8 @@ static void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, float *
             narrow[k] = (int8_t)wide[k];
         }
         step->multiplier = (uint32_t)multiplier * 0x10001;
-        const void *prepared = kind == NARROW ? (void *)narrow : kind == WIDE ? (void *)wide : values;
+        const void *prepared =
+            kind == NARROW ? (void *)narrow : kind == WIDE ? (void *)wide : values;
         memcpy(step->values, prepared, CHUNK * (size_t)kind);
     }
 }
@@ -55,7 +56,8 @@ void qb_prepare_portable(qb_block *block, int64_t first, int64_t last) {
             float values[SPAN * CHUNK] = {0};
             int64_t base = span.first * CHUNK, bytes = qb_span_bytes(kind, span.count);
             int64_t count = gain == 0 ? 0 : qb_min(span.count * CHUNK, shape->inputs - base);
-            for (int64_t k = 0; k < count; k++) values[k] = qb_load(x, base + k, block->dtype) * gain;
+            for (int64_t k = 0; k < count; k++)
+                values[k] = qb_load(x, base + k, block->dtype) * gain;
             prepare_span(spans + row * bytes, kind, &span, values);
             spans += block->rows * bytes;
         }
@@ -103,7 +105,8 @@ static void add_table_span(const qb_block *block, const uint8_t *panel, const qb
         for (int64_t i = 0; i < span->count; i++) {
             uint8_t codes[CHUNK];
             qb_read_codes(block->weight, panel, span->first + i, lane, codes);
-            for (int k = 0; k < CHUNK; k++) weights[i][k][lane] = block->weight->shape.levels[codes[k]];
+            for (int k = 0; k < CHUNK; k++)
+                weights[i][k][lane] = block->weight->shape.levels[codes[k]];
         }
     for (int64_t row = 0; row < block->rows; row++, spans += qb_span_bytes(TABLE, span->count)) {
         float dots[PANEL] = {0};

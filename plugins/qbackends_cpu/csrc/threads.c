@@ -76,7 +76,8 @@ qb_team qb_claim_threads(int wanted, double work) {
         /* OpenMP stops spinning once its pools together outnumber the processors. */
         const bool asleep = 1 + (int64_t)atomic_load(&pools) * (wanted - 1) > processors;
         int none = 0;
-        if ((!asleep || work > ASLEEP_BYTES) && atomic_compare_exchange_strong(&busy, &none, wanted)) {
+        if ((!asleep || work > ASLEEP_BYTES) &&
+            atomic_compare_exchange_strong(&busy, &none, wanted)) {
             team.threads = wanted;
             return team;
         }

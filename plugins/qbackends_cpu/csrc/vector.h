@@ -27,7 +27,6 @@ INLINE void store_words(void *to, words value) { *(unaligned *)to = value; }
 
 INLINE words spread(uint32_t word) { return (words){0} + word; }
 
-
 /* Holds a value in a register here. Left alone, compilers regroup long chains of integer
  * additions, and then spill the terms. */
 INLINE words pinned(words value) {

@@ -52,7 +52,7 @@ INLINE words add(qb_kind kind, words sums, words operand, words x) {
 }
 
 /* How many bytes ahead to prefetch one of several streams, and a lone one. */
-enum { NEAR = 256, FAR = 2048 };
+enum { NEAR = 512, FAR = 2048 };
 enum { FEW_ROWS = 4 };
 
 /* A prefetch never faults, so it may pass the end of the weight. */
@@ -214,11 +214,13 @@ INLINE void multiply_many(qb_kind kind, int bits, const qb_block *block, int64_t
     }
 }
 
+/* A single row reads STREAMS panels in step, which lie `apart`. More rows are bound by the
+ * multipliers, and need the registers. */
 INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block, int64_t first,
                          int64_t last, const table *levels) {
     const qb_weight *weight = block->weight;
     const int64_t apart = qb_ceil(last - first, rows == 1 ? STREAMS : 1);
-    const int64_t leap = apart * weight->panel_bytes;
+    const int64_t leap = apart * weight->panel_bytes, ahead = rows == 1 ? NEAR : FAR;
     for (int64_t lowest = first; lowest < first + apart; lowest++) {
         const int64_t streams = rows == 1 ? qb_ceil(last - lowest, apart) : 1;
         const uint8_t *panel = weight->data + lowest * weight->panel_bytes;
@@ -227,7 +229,8 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
         grid groups[STREAMS];
         for (int s = 0; s < STREAMS; s++) EACH_ROW EACH_VECTOR totals[s][row][v] = (floats){0};
         uint8_t *spans = block->spans;
-        if (rows > 1) prefetch(panel, FAR, weight->codes_at);
+        for (int64_t s = 0; s < streams; s++)
+            prefetch(panel + s * leap, 0, weight->codes_at + ahead);
         EACH_SPAN(span, &weight->shape) {
             operands w = {kind, bits, span.count, .levels = levels};
             for (int64_t s = 0; s < streams; s++) {
@@ -240,7 +243,7 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
                 for (int64_t s = 0; s < streams; s++) {
                     words sums[FEW_ROWS][VECTORS];
                     w.chunks = panel + s * leap + weight->codes_at + span.first * bits * LINE;
-                    prefetch(w.chunks + i * bits * LINE, rows == 1 ? NEAR : FAR, bits * LINE);
+                    prefetch(w.chunks + i * bits * LINE, ahead, bits * LINE);
                     __asm__ volatile("" ::: "memory"); /* or the inputs are hoisted, and spilled */
                     EACH_ROW EACH_VECTOR sums[row][v] = dots[s][row][v];
                     add_chunk(w, i, rows, spans, sums);

@@ -1,0 +1,57 @@
+"""The performance page's plots. Each takes ``tables.columns`` and the file to write."""
+
+import matplotlib
+from matplotlib.figure import Figure
+
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "qbackends", "font.size": 9}
+COLOURS = {"qbackends": "#1769aa", "llama.cpp": "#e08214"}
+LINES = {
+    "qbackends int4": ("#1769aa", "-"),
+    "qbackends int8": ("#1769aa", "--"),
+    "qbackends nf4": ("#1769aa", ":"),
+    "torch int4, bf16": ("#2e8b57", "-"),
+    "torch int8, bf16": ("#2e8b57", "--"),
+    "bitsandbytes int8": ("#b2182b", "--"),
+    "bitsandbytes NF4": ("#b2182b", ":"),
+}
+
+
+def save(figure, path):
+    figure.savefig(path, metadata={"Date": None})
+
+
+@matplotlib.rc_context(STYLE)
+def rows(columns, path):
+    figure = Figure((7.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    counts = [int(name.split()[0]) for name in columns]
+    for name, (colour, dashes) in LINES.items():
+        if all(name in times for times in columns.values()):
+            gains = [times["float32"] / times[name] for times in columns.values()]
+            axes.loglog(counts, gains, color=colour, linestyle=dashes, marker=".", label=name)
+    axes.axhline(1, color="grey", linewidth=1, label="float32")
+    axes.set_xticks(counts, map(str, counts))
+    axes.set_yticks(ticks := [0.1, 0.3, 1, 3, 10], map(str, ticks))
+    axes.minorticks_off()
+    axes.set(xlabel="rows", ylabel="speed over float32")
+    figure.legend(loc="outside right upper", frameon=False)
+    save(figure, path)
+
+
+@matplotlib.rc_context(STYLE)
+def bars(columns, path):
+    """A panel for each figure, with a bar for each contender whose weights are real."""
+    columns = {name: values for name, values in columns.items() if name != "perplexity"}
+    names = list(columns.get("weights, MB") or next(iter(columns.values())))
+    figure = Figure((2 + 2 * len(columns), 0.8 + 0.28 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    colours = [COLOURS.get(name.split()[0], "#999999") for name in names]
+    for axes, (title, values) in zip(panels, columns.items(), strict=True):
+        drawn = axes.barh(names, [values.get(name, 0) for name in names], color=colours)
+        labels = [f"{float(f'{values[n]:.3g}'):g}" if n in values else "" for n in names]
+        axes.bar_label(drawn, labels, padding=2)
+        axes.set(title=title, xticks=[])
+        axes.margins(x=0.3)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    save(figure, path)
