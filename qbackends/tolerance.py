@@ -37,12 +37,15 @@ def expected(
         size = exact[:, rows].abs()
         # A kernel may multiply by the code and take the zero point off afterwards, so its
         # terms are as large as the grid's reach even where the weight is zero.
-        terms = values.abs().add_(_reach(block, info.smallest_normal))
+        reach = _reach(block, info.smallest_normal)
+        offset = (x @ reach.T).abs()
+        terms = values.abs().add_(reach)
         total = sizes @ terms.T
         spread = (squares @ terms.square_().T).sqrt()
         # Summing K terms in float32: each addition rounds a partial sum, and the errors add
         # like a random walk.
-        error = _FLOAT32_ROUNDING * (2 * math.sqrt(x.shape[1]) * (size + 2 * spread) + 4 * total)
+        partial = size + offset + 2 * spread
+        error = _FLOAT32_ROUNDING * (2 * math.sqrt(x.shape[1]) * partial + 4 * total)
         error += _DRIFT * size
         # Rounding the scales, the dequantized weights and the result to the input's dtype.
         error += rounding * (3 * size + 2 * spread) + info.smallest_normal * info.eps

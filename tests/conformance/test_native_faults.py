@@ -12,7 +12,7 @@ from qbackends_conformance.checks import bounds
 
 KERNEL = """
 void matmul(const float *x, const float *w, float *y, int m, int k, int n) {
-    STORAGE volatile float row[4096];
+    STORAGE volatile float row[16384];
     for (int j = 0; j < n; j++) {
         for (int p = 0; p < k; p++) row[p] = w[j * k + p];
         for (int i = 0; i < m; i++) {
@@ -25,9 +25,9 @@ void matmul(const float *x, const float *w, float *y, int m, int k, int n) {
 """
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
-@pytest.mark.parametrize(("storage", "status"), [("static", "failed"), ("auto", "passed")])
-def test_static_scratch_in_native_code(run_check, tmp_path, storage, status):
+def native(tmp_path, storage):
+    if not shutil.which("cc"):
+        pytest.skip("it needs a C compiler")
     command = ["cc", "-O2", "-shared", "-fPIC", f"-DSTORAGE={storage}", "-xc", "-", "-o", "k.so"]
     subprocess.run(command, input=KERNEL, text=True, cwd=tmp_path, check=True)
     library = ctypes.CDLL(str(tmp_path / "k.so"))
@@ -41,7 +41,18 @@ def test_static_scratch_in_native_code(run_check, tmp_path, storage, status):
             library.matmul(*pointers, *x.shape, self.spec.out_features)
             return tensors[2].to(x.dtype)
 
-    assert run_check(Native, "concurrency/real-threads").status == status
+    return Native
+
+
+@pytest.mark.parametrize(("storage", "status"), [("static", "failed"), ("auto", "passed")])
+def test_static_scratch_in_native_code(run_check, tmp_path, storage, status):
+    assert run_check(native(tmp_path, storage), "concurrency/real-threads").status == status
+
+
+@pytest.mark.parametrize("name", ["long-sums", "saturation"])
+def test_a_plain_float32_loop_is_accurate_enough(run_check, tmp_path, name):
+    result = run_check(native(tmp_path, "auto"), f"tolerance/{name}")
+    assert (result.status, result.message) == ("passed", "")
 
 
 LIMIT = 2**20

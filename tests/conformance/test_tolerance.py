@@ -25,6 +25,15 @@ def test_a_weight_rounded_to_the_dtype_and_summed_in_order_passes(scheme, inputs
     assert tolerance.mismatch(y, *tolerance.expected(x, weight)) is None
 
 
+@pytest.mark.parametrize("inputs", [512, 4096])
+def test_taking_the_zero_point_off_a_sum_in_order_passes(inputs):
+    _, weight = layer("int8", inputs)
+    x = torch.randn(20, inputs).abs()
+    sums = torch.from_numpy((x.unsqueeze(1) * weight.codes()).numpy().cumsum(2)[..., -1])
+    y = (sums - 128 * x.sum(1, keepdim=True)) * weight.scales.T
+    assert tolerance.mismatch(y, *tolerance.expected(x, weight)) is None
+
+
 @pytest.mark.parametrize("inputs", [1, 100, 4096, 28672])
 @pytest.mark.parametrize("scheme", ["int8", "int4-g64", "nf4"])
 def test_a_float32_result_a_tenth_of_a_percent_off_fails(scheme, inputs):

@@ -166,8 +166,12 @@ def long_sums(subject: Subject) -> None:
         # The halves cancel, so the result fits float16 although the running sum does not.
         x = torch.full_like(bench.exact(2), 127)
         x[:, spec.in_features // 2 :] *= -1
-        if float(bench.expected(x)[0].abs().max()) < 3e4:
-            bench.verify(x, "large sums that cancel", wide=True)
+        exact, bound = bench.expected(x, wide=True)
+        if float(exact.abs().max()) < 3e4:
+            # The bound takes partial sums to stay near the result. These reach half the total.
+            peak = bench.expected(x.clamp(min=0))[0].abs()
+            bound += 2.0**-24 * 2 * spec.in_features**0.5 * peak
+            within(bench.call(x, "large sums that cancel"), exact, bound)
 
 
 @check("tolerance", kernel=True)
