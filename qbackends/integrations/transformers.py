@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ def mark(model: nn.Module) -> None:
         ):
             # Conversions back to a family's stored layout would cut and join packed tensors.
             module._weight_conversions = []
+            _drop_dead_ties(module)
             if not name.startswith(tuple(outer)):
                 outer.append(f"{name}." if name else "")
                 module.config.quantization_config = {
@@ -51,6 +53,21 @@ def mark(model: nn.Module) -> None:
                 if not isinstance(vars(module).get("hf_quantizer"), Quantizer):
                     for attribute in _LEFT_BY_OTHERS:
                         vars(module).pop(attribute, None)
+
+
+def _drop_dead_ties(model: Any) -> None:
+    """``tie_weights`` raises at a pattern that matches no parameter, as for a quantized table."""
+    try:
+        model.get_expanded_tied_weights_keys()
+    except ValueError:
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        model._tied_weights_keys = {
+            target: source
+            for target, source in model._tied_weights_keys.items()
+            if all(any(re.match(side, name) for name in names) for side in (target, source))
+        }
+    except AttributeError:  # transformers 4 ties without patterns
+        pass
 
 
 @register_quantization_config(_METHOD)

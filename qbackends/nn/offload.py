@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -56,7 +56,7 @@ def execution_device(hook: Any) -> torch.device | None:
 
 def park(weight: QuantWeight, hook: Any) -> QuantWeight:
     """``weight`` where the hook keeps its module's tensors: on the CPU, or mapped from a file."""
-    stored: Mapping[str, Tensor] = hook.weights_map
+    stored = hook.weights_map
     prefix = getattr(stored, "prefix", "")
     loader = getattr(stored, "dataset", stored)
     memory: Any = getattr(loader, "state_dict", loader)

@@ -57,7 +57,8 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
             if prefix + name not in state:
                 raise WeightError(f"'{name}' is missing.")
         tensors = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
-        weight = QuantWeight(*read_header(state[prefix + "weight"]), **tensors)
+        scheme, in_features = read_header(state[prefix + "weight"])
+        weight = QuantWeight(scheme, in_features, **tensors)
         if bool(state[prefix + "weight"][-1]) != (weight.perm is not None):
             raise WeightError(f"'perm' is {'missing' if weight.perm is None else 'surplus'}.")
         weight.check_values()

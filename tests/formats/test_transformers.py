@@ -93,3 +93,11 @@ def test_our_folders_fail_loudly_without_us(tiny, tmp_path):
         [sys.executable, "-c", _WITHOUT_US, *tmp_path.iterdir()], capture_output=True, text=True
     )
     assert child.returncode == 0, child.stderr[-2000:]
+
+
+@pytest.mark.parametrize("family", ["llama", "bert", "t5"])
+def test_tying_again_changes_nothing(tiny, logits, family):
+    model = qbackends.apply(tiny(family))
+    expected = logits(model)
+    model.tie_weights()
+    assert torch.equal(logits(model), expected)
