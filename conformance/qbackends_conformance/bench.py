@@ -133,6 +133,11 @@ def identical(result: Tensor, wanted: Tensor, twin: str) -> None:
         )
 
 
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """The whole of a tensor's storage, as uint8."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
 def overlaps(a: Tensor, b: Tensor) -> bool:
     first, second = a.untyped_storage(), b.untyped_storage()
     start, other = first.data_ptr(), second.data_ptr()

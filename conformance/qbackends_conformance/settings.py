@@ -40,7 +40,8 @@ def _table() -> dict[str, _Setting]:
 @contextmanager
 def kept() -> Iterator[list[str]]:
     """Put the settings back afterwards. The list then names those that had changed."""
-    table, changed = _table(), []
+    changed: list[str] = []
+    table = _table()
     before = {name: read() for name, (read, _) in table.items()}
     try:
         yield changed

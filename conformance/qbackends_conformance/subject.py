@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -94,11 +94,11 @@ class Subject:
 
     def formats(self) -> list[LayerSpec]:
         """A small accepted layer for each scheme and dtype that has one."""
-        return list(_formats(self.backend, self.device))
+        return list(_formats(cast(type, self.backend), self.device))
 
     def near(self, spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:
         """The accepted layer like ``spec`` that is next above these sizes, or else ``spec``."""
-        return _near(self.backend, resized(spec, inputs, outputs)) or spec
+        return _near(cast(type, self.backend), resized(spec, inputs, outputs)) or spec
 
     def families(
         self,
@@ -140,7 +140,7 @@ def resized(spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:
 @cache
 def _formats(backend: type[QuantLinear], device: torch.device) -> tuple[LayerSpec, ...]:
     specs = (LayerSpec(s, 64, 16, device, dtype) for s in SCHEMES for dtype in DTYPES)
-    return tuple(found for spec in specs if (found := _near(backend, spec)))
+    return tuple(found for spec in specs if (found := _near(cast(type, backend), spec)))
 
 
 @cache

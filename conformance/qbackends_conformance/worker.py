@@ -101,7 +101,7 @@ def main() -> None:
         request = json.loads(line)
         options = Options(**request["options"])
         # Importing these kills a process, so they must fail as a missing module does.
-        sys.modules.update(dict.fromkeys(request["banned"]))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(request["banned"]))
         if request["job"] is None:
             send(answer=asdict(survey(options, heartbeat)))
         else:

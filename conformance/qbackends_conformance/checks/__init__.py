@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     copies,
     generation,
     hardware,
+    hooks,
     isolation,
     models,
     modes,
@@ -24,7 +25,7 @@ from . import (  # noqa: F401
 
 def for_backend(backend: type[QuantLinear]) -> dict[str, Check]:
     """Every check of ``backend`` by name, in the order to run them."""
-    found = {**CHECKS, **hardware.checks(backend)}
+    found = {**CHECKS, **hooks.checks(backend), **hardware.checks(backend)}
 
     def order(name: str) -> tuple[bool, int, bool]:
         # The first needs a process in which the backend has never been called. A fault that

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..bench import Bench, within
+from ..bench import Bench, raw_bytes, within
 from ..catalog import check, threads
 from ..subject import Skip, Subject, require
 
@@ -35,13 +35,9 @@ def _on(storage: Tensor, like: Tensor) -> Tensor:
     return like.new_empty(0).set_(storage.untyped_storage(), *place)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-
-
 def _fenced(tensor: Tensor, *, writable: bool) -> Tensor:
     """A copy of a CPU tensor that ends where its mapping does, so that going further is fatal."""
-    page, data = mmap.PAGESIZE, _bytes(tensor)
+    page, data = mmap.PAGESIZE, raw_bytes(tensor)
     length = -(-len(data) // page) * page
     area = mmap.mmap(-1, length + 2 * page, flags=mmap.MAP_PRIVATE)
     start = (page + length - len(data)) // _ALIGNMENT * _ALIGNMENT
@@ -72,7 +68,7 @@ class _Margins(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func not in _ALLOCATORS or "out" in (kwargs or {}) or not result.numel():
             return result
-        data = _bytes(result)
+        data = raw_bytes(result)
         wider = torch.cat([data, data.new_full((_MARGIN,), _CANARY)])
         self._watched.append((result, wider[len(data) :]))
         return _on(wider, result)

@@ -16,7 +16,7 @@ from torch import Tensor
 from qbackends import registry
 from qbackends.errors import describe
 
-from ..bench import Bench, identical
+from ..bench import Bench, identical, raw_bytes
 from ..catalog import check
 from ..subject import DTYPES, Failure, Skip, Subject, require
 from ..tiny import models
@@ -86,7 +86,7 @@ def moved_memory(subject: Subject) -> None:
             old.append(tensor.data)
             tensor.data = tensor.data.clone()
         for tensor in old:
-            tensor.untyped_storage().fill_(0x55)
+            raw_bytes(tensor).fill_(0x55)
         bench.verify(x, "after its tensors moved (is a pointer or a view of them kept?)")
         unpacks_to(bench.kernel, bench.weight)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from qbackends import QuantLinear, registry
 
@@ -30,7 +31,7 @@ def _variant(variant: str, subject: Subject) -> None:
     """Every check of the kernel itself, again on another code path."""
     default = subject.backend
     variants = {
-        setting: registry._configured(default, ",".join([*_settings(default), setting]))
+        setting: registry._configured(cast(type, default), ",".join([*_settings(default), setting]))
         for setting in default.variants()
     }
     checks = [check for check in CHECKS.values() if check.kernel]

@@ -301,3 +301,26 @@ class RaisesAfterItsTrial(Right):
 class AllocatesInTheDefaultDtype(Right):
     def matmul(self, x):
         return torch.zeros(len(x), self.spec.out_features).add_(self.product(x)).to(x.dtype)
+
+
+@caught_by("tolerance/shortcut")
+class ShortcutIgnoresStrides(Right):
+    def shortcut(self, x):
+        if x.shape != (6, self.spec.in_features):
+            return None
+        return self.product(x.as_strided(x.shape, (x.shape[1], 1)))
+
+
+@caught_by("tolerance/rms-norm")
+class NormForgetsEpsilon(Right):
+    @staticmethod
+    def rms_norm(x, weight, eps):
+        return (weight * x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+
+@caught_by("tolerance/rotate")
+class RotatesEveryBatchByTheFirst(Right):
+    @staticmethod
+    def rotate(x, cos, sin):
+        low, high = x.chunk(2, -1)
+        return x * cos[0] + torch.cat([-high, low], -1) * sin[0]

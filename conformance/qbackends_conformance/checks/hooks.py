@@ -1,0 +1,98 @@
+"""The optional methods of a backend. Each is checked only where it is overridden."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qbackends import QuantLinear
+
+from ..bench import Bench, identical, overlaps, within
+from ..catalog import Check
+from ..subject import DTYPES, Subject, require
+from .serving import together
+
+_WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
+
+
+def checks(backend: type[QuantLinear]) -> dict[str, Check]:
+    bodies = {"shortcut": _shortcut, "rms_norm": _rms_norm, "rotate": _rotate}
+    found = [
+        Check(f"tolerance/{name.replace('_', '-')}", body)
+        for name, body in bodies.items()
+        if getattr(backend, name) is not getattr(QuantLinear, name)
+    ]
+    return {check.name: check for check in found}
+
+
+def _shortcut(subject: Subject) -> None:
+    """It gives ``matmul``'s bits or passes, and never answers a bad input."""
+    specs = subject.families(limit=3, dtypes=True) + subject.families(100, 37, limit=3)
+    for spec in subject.some(specs, 2):
+        bench, k = Bench(subject, spec), spec.in_features
+        x = bench.normal(12)
+        strided = (x[::2], x.T.contiguous().T, x[:1].expand(5, k), torch.cat([x, x], 1)[:, k:])
+        for view in (x[0], x, x.view(3, 4, k), x.view(2, 2, 3, k), *strided):
+            wanted, before = bench.call(view.reshape(-1, k)).clone(), view.clone()
+            subject.case(f"{spec}, shortcut of {list(view.shape)} with strides {view.stride()}")
+            if (y := bench.kernel.shortcut(view)) is not None:
+                identical(y, wanted.reshape(*view.shape[:-1], -1), "matmul's result")
+            identical(view, before, "the input before the call")
+        for bad in (x[:, 1:], torch.cat([x, x], 1), x.int(), x[0, 0], x.to("meta")):
+            subject.case(f"{spec}, shortcut of {bad.dtype} {list(bad.shape)} on {bad.device}")
+            y = None
+            with suppress(Exception):  # the core takes this for a pass
+                y = bench.kernel.shortcut(bad)
+            require(y is None, "it answered a bad input")
+
+
+def _normal(subject: Subject, dtype: torch.dtype, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(subject.seed + subject.cases + sum(shape))
+    return torch.randn(shape, generator=generator).to(subject.device, dtype)
+
+
+def _step(subject: Subject, call: Callable[..., Tensor | None], x: Tensor, wanted: Tensor) -> None:
+    """The core decides whether the last bit is torch's. Here it need only be near, and safe."""
+    subject.case(f"{x.dtype} {list(x.shape)} with strides {x.stride()}")
+    before, other = x.clone(), x.flip(0)
+    if (y := call(x)) is None:
+        return
+    require(y.dtype == x.dtype and not overlaps(y, x), f"the result is not a new {x.dtype}")
+    identical(x, before, "the input before the call")
+    exact = wanted.cpu().double()
+    within(
+        y, exact, torch.full_like(exact, 8 * torch.finfo(x.dtype).eps * exact.abs().max().item())
+    )
+    kept = y.clone()
+    for result in (y, *together([partial(call, t) for t in (x, other) * 2])[::2]):
+        if result is not None:
+            identical(result, kept, "the serial result")
+
+
+def _rms_norm(subject: Subject) -> None:
+    for dtype in DTYPES if subject.formats() else ():
+        for width in subject.some(_WIDTHS, 2):
+            x, weight = _normal(subject, dtype, 3, 5, width), _normal(subject, dtype, width)
+            for view in (x, x[:1, :1] / 1024, x[:, ::2] * 300, x.transpose(0, 1)):
+                wide = view.float()
+                wanted = weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt())
+                _step(
+                    subject, partial(_first, subject.backend.rms_norm, weight, 1e-6), view, wanted
+                )
+
+
+def _rotate(subject: Subject) -> None:
+    for dtype in DTYPES if subject.formats() else ():
+        for width in subject.some(_WIDTHS[:7], 2):
+            x = _normal(subject, dtype, 2, 5, 3, 2 * width)[..., width:].transpose(1, 2)
+            for view, batch in ((x, 1), (x, 2), (x.contiguous(), 2)):
+                cos, sin = _normal(subject, dtype, 2, batch, 5, width)
+                low, high = view.float().chunk(2, -1)
+                wanted = view * cos.unsqueeze(1) + torch.cat([-high, low], -1) * sin.unsqueeze(1)
+                _step(subject, partial(_first, subject.backend.rotate, cos, sin), view, wanted)
+
+
+def _first(step: Callable[..., Tensor | None], a: object, b: object, x: Tensor) -> Tensor | None:
+    return step(x, a, b)
