@@ -19,6 +19,7 @@ _GPTQ_TENSORS = ("qweight", "qzeros", "scales", "g_idx", "zeros")
 # The kernels of auto-gptq and gptqmodel that leave `qweight` as the file has it.
 _PLAIN_KERNELS = {"cuda", "cuda-old", "triton"}
 _PLAIN_CLASSES = ("Torch", "Triton")
+_PLAIN_AWQ = ("WQLinear_GEMM", "AwqTorch", "AwqGEMM", "TorchAtenAwq", "TorchFusedAwq")
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -91,13 +92,17 @@ def _read(module: Any) -> QuantWeight:
         "sym": False,  # a live layer computes with the zero points that it has, whatever its label
     }
     kernel = type(module).__name__
-    if kernel == "WQLinear_GEMM":
+    repacked = getattr(module, "linear_mode", None) == "inference"
+    if kernel.startswith(_PLAIN_AWQ) and not repacked:
         return awq.decode(tensors, Settings(values), width)
     if _from(module, "gptqmodel"):
-        values |= {"checkpoint_format": "gptq_v2" if module.qzero_format() == 2 else "gptq"}
-        values |= {"meta": {"quantizer": ["gptqmodel"]}}
-        plain = kernel.startswith(_PLAIN_CLASSES) and module.qweight.dtype != torch.uint8
-        plain &= getattr(module, "linear_mode", None) != "inference"
+        is_gptq = hasattr(module, "qzero_format")
+        values["checkpoint_format"] = (
+            "gptq" if is_gptq and module.qzero_format() == 1 else "gptq_v2"
+        )
+        values["meta"] = {"quantizer": ["gptqmodel"]}
+        plain = is_gptq and kernel.startswith(_PLAIN_CLASSES) and not repacked
+        plain &= module.qweight.dtype != torch.uint8 and not getattr(module, "planar", False)
     else:
         plain = getattr(module, "QUANT_TYPE", "cuda") in _PLAIN_KERNELS
     if plain:

@@ -22,6 +22,7 @@ SchemeRequest = Scheme | str | Callable[[str, nn.Module], Scheme | str | None] |
 
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
+_MAX_NORM = "it has a max_norm"
 _DEFAULT_SKIPS = {
     "router": _ROUTER,
     "shared_expert_gate": _ROUTER,
@@ -122,6 +123,7 @@ def plan(
         return next((why for p, why in skips.items() if any(matches(p, n) for n in names)), None)
 
     result, output_layers, tables = Plan(), heads(modules), _embeddings(modules)
+    reason: str | None
     for module, names in modules.items():
         if is_experts(module) and _is_spread(module):
             reason = "its experts are offloaded or sharded; quantize the model before placing it"
@@ -140,7 +142,7 @@ def plan(
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
         for embedding in sharers:
-            if reason := skipped(embedding) or (embedding.max_norm and "it has a max_norm"):
+            if reason := skipped(embedding) or (_MAX_NORM if embedding.max_norm else None):
                 result.floats.append((embedding, reason))
             else:
                 target.tied.append(modules[embedding])

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _OLD_CHECKPOINT = re.compile(
-    r"(model|pytorch_model|gptq_model-[\w-]+?)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
+    r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
+    r"|gptq_model.*\.(safetensors|bin|pth?)(\.index\.json)?"  # `load` would prefer these to ours
     r"|(quantize_|quant_|generation_)?config\.json"
 )
 

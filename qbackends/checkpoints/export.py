@@ -14,13 +14,14 @@ from ..errors import CheckpointError, describe
 from ..formats import Contents, Format, groups
 from ..nn import floats, state
 from ..nn.embedding import Embedding
-from ..nn.experts import Experts
+from ..nn.experts import Experts, arrangement
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..scheme import Scheme
 from ..weight import QuantWeight
-from .portability import Unfit, declared_ties, split_block
+from .layout import HEAD
+from .portability import BLOCKS_ONLY, Unfit, declared_ties, split_block
 from .routes import row_numbers, traced_rows, tracer, untrace
 from .stored import dotted
 from .writing import is_pretrained
@@ -115,7 +116,13 @@ class SharedExport:
                     self._floats += [name, *self._stored_names(name)]
         if self.layout.name == "awq":
             plain = _unit_scales(self.model, {name: self.modules[name] for name in names}) | plain
-        yield from self._revert({k: v for k, v in plain.items() if k not in repeats}).items()
+        plain = {key: tensor for key, tensor in plain.items() if key not in repeats}
+        yield from self._revert(plain).items()
+        # gptqmodel looks for a renamed head under its new name only, and leaves it uninitialised.
+        if self.layout.name in BLOCKS_ONLY and HEAD in plain:
+            (stored,) = self._stored_names(HEAD.removesuffix(".weight"))
+            if f"{stored}.weight" != HEAD and "." not in stored:
+                yield HEAD, plain[HEAD]
 
         unpacked: dict[int, QuantWeight] = {}
         for key, result in self._revert(tracers).items():
@@ -186,17 +193,18 @@ def _conversions(model: Any) -> list[Any]:
 
 def _expert_tracers(name: str, experts: Any, numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Tracers in the 3-D shapes of the module that ``experts`` stands in for."""
+    held = arrangement(experts)
 
     def rows(index: int, projection: str) -> Tensor:
         if (whole := numbers.get(dotted(name, index, projection))) is not None:
             return whole
         halves = [numbers[dotted(name, index, half)] for half in ("gate_proj", "up_proj")]
-        return torch.stack(halves, dim=0 if experts.is_concatenated else 1).flatten()
+        return torch.stack(halves, dim=0 if held.is_concatenated else 1).flatten()
 
     tracers = {}
-    for projection in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+    for projection in held.projections:
         stack = tracer(torch.stack([rows(index, projection) for index in range(experts._count)]))
-        tracers[dotted(name, projection)] = stack.mT if experts.is_transposed else stack
+        tracers[dotted(name, projection)] = stack.mT if held.is_transposed else stack
     return tracers
 
 

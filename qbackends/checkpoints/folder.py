@@ -48,7 +48,7 @@ def locate_config(path: str | os.PathLike[str]) -> Path:
 
 def _download(repo: str, revision: str | None, with_weights: bool = True) -> Path:
     """Fetch the settings and one set of weights: many repositories hold several."""
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import list_repo_files
 
     try:
         try:
@@ -56,13 +56,13 @@ def _download(repo: str, revision: str | None, with_weights: bool = True) -> Pat
         except Exception as error:
             return _cached(repo, revision, error)
         small = [name for name in names if name.endswith((".json", ".txt", ".model", ".jinja"))]
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=small))
+        folder = _fetch(repo, revision, small or names[:1])
         if not with_weights:
             return folder
         weights = _choose(folder, names, None)
         if weights[0].endswith(_INDEX):
             weights = sorted(set(_read_index(folder / weights[0]).values()))
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=small + weights))
+        return _fetch(repo, folder.name, weights)
     except CheckpointError:
         raise
     except Exception as error:
@@ -70,6 +70,17 @@ def _download(repo: str, revision: str | None, with_weights: bool = True) -> Pat
             f"'{repo}' is not a local folder, and the hub did not give it ({describe(error)}). "
             "Check the name, the network and your login."
         ) from error
+
+
+def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
+    """The cache's folder, which is named after its commit. Only a real download shows a bar."""
+    from huggingface_hub import hf_hub_download
+
+    first = Path(hf_hub_download(repo, names[0], revision=revision))
+    folder = first.parents[names[0].count("/")]
+    for name in names[1:]:
+        hf_hub_download(repo, name, revision=folder.name)
+    return folder
 
 
 def _cached(repo: str, revision: str | None, error: Exception) -> Path:

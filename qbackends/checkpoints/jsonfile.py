@@ -42,7 +42,10 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
     file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
+    match pairs:
+        case [("__float__", "Infinity" | "-Infinity" | "NaN" as word)]:  # transformers' spelling
+            return float(word)
     table: dict[str, Any] = {}
     for key, value in pairs:
         if table.setdefault(key, value) is not value and table[key] != value:

@@ -19,6 +19,9 @@ from .files import Entry
 from .routes import Route, find_routes, is_transposed
 from .stored import Checkpoint, Layer, dotted, files_of
 
+HEAD = "lm_head.weight"
+"""A float head may be stored twice: under this name, and under its family's older one."""
+
 _STALE = re.compile(
     r"(^|\.)(inv_freq|masked_bias|causal_mask|position_ids|(cos|sin)_cached|_float_tensor)$"
 )
@@ -114,6 +117,8 @@ class Layout:
             raise self._misfit(route, f"cannot make '{route.target}': {describe(error)}") from error
         for name, result in results.items():
             own = self.state.get(name)
+            if name == HEAD and name in self.origins and self._same(self.origins[name][0], route):
+                continue
             if own is None or name in self.origins:
                 raise self._misfit(route, f"is surplus: the model needs no more for '{name}'")
             if result.shape != own.shape:
@@ -185,7 +190,8 @@ class Layout:
                     if donors := donors or (quantized if is_layer else []):
                         self.origins[key] = self.origins[donors[0]]
             apart = list(quantized) if plain else []
-            apart += [key for key in plain[1:] if not self._same(plain[0], key)]
+            routes = {key: self.origins[key][0] for key in plain}
+            apart += [key for key in plain[1:] if not self._same(routes[plain[0]], routes[key])]
             for key in apart:
                 self._untie([k for k in keys if self.origins.get(k) == self.origins[key]])
             if not apart:
@@ -198,9 +204,9 @@ class Layout:
             skeleton.place(self.model, key, twin)
             getattr(self.model, "all_tied_weights_keys", {}).pop(key, None)
 
-    def _same(self, one: str, other: str) -> bool:
-        routes = self.origins[one][0], self.origins[other][0]
-        if any(route.convert for route in routes):
+    def _same(self, *routes: Route) -> bool:
+        """Whether two routes read equal float tensors."""
+        if any(route.convert or route.keys[0] in self.inputs for route in routes):
             return False
         a, b = self.entries(route.keys[0] for route in routes)
         blocks = row_blocks(a.shape[0], a.shape[-1]) if a.shape else [None]

@@ -168,8 +168,8 @@ def _plan(
     targets = []
     for target in plan.targets:
         if (with_head if target.is_head else body) and not surgery.float_reason(target.module):
-            spec = replace(target.spec, device=source.device)
-            targets.append(_Stored(**vars(target) | {"spec": spec}, source=source))
+            target.spec = replace(target.spec, device=source.device)
+            targets.append(_Stored(**vars(target), source=source))
         elif not is_float or with_head:
             plan.floats.append((target.module, surgery.float_reason(target.module) or reason))
     for names, experts in plan.experts:

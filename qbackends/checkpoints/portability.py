@@ -18,7 +18,7 @@ from ..errors import CheckpointError
 from ..formats import groups
 from ..nn import floats
 from ..nn.embedding import Embedding
-from ..nn.experts import Experts
+from ..nn.experts import Experts, arrangement
 from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
@@ -119,7 +119,7 @@ def _obstacle(model: Any, name: str, module: nn.Module, layout: str) -> str | No
         return f"'{name}' has AWQ's activation scales. Use the format 'awq'"
     if isinstance(module, Experts):
         whole = all(isinstance(m, Linear) for m in module.modules() if floats.is_linear(m))
-        if layout == "bitsandbytes" or module.has_bias or not whole:
+        if layout == "bitsandbytes" or arrangement(module).has_bias or not whole:
             return f"its readers cannot rebuild the experts '{name}'. Use skip=['experts']"
     if isinstance(module, Linear):
         if hasattr(module, "nf") and layout in ("awq", "compressed-tensors"):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import planning, surgery
 from ..interface import LayerSpec
 from ..nn import floats
-from ..nn.experts import Experts, is_experts
+from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined, concatenate
 from ..nn.linear import Linear
 from ..progress import track
@@ -80,21 +80,20 @@ def _linear(
 
 def _experts(source: Source, name: str, module: Any, selector: Selector) -> Experts | None:
     experts: list[dict[str, nn.Module]] = []
+    held = arrangement(module)
     for index in range(len(module.down_proj)):
         layers: dict[str, nn.Module] = {}
-        for projection in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+        for projection in held.projections:
             path, dtype = dotted(name, index, projection), getattr(module, projection).dtype
             rows = source.rows(f"{path}.weight") or Rows([source.read(f"{path}.weight", dtype)])
             rows = _merged(rows)
-            bias = source.read(f"{path}.bias", dtype) if module.has_bias else None
+            bias = source.read(f"{path}.bias", dtype) if held.has_bias else None
             names, biases = [projection], [bias]
             if len(rows.parts) == 2 and projection == "gate_up_proj":
                 names, biases = ["gate_proj", "up_proj"], [None, None]
                 if bias is not None:
-                    biases = list(
-                        bias.view(2, -1) if module.is_concatenated else bias.view(-1, 2).T
-                    )
-            if len(names) != len(rows.parts) or not _in_order(rows, module.is_concatenated):
+                    biases = list(bias.view(2, -1) if held.is_concatenated else bias.view(-1, 2).T)
+            if len(names) != len(rows.parts) or not _in_order(rows, held.is_concatenated):
                 return None
             for child, part, own in zip(names, rows.parts, biases, strict=True):
                 layers[child] = _layer(

@@ -35,7 +35,7 @@ def quantize(
     layout: Format | None,
     skip: Sequence[str],
     head: str | None,
-    calibration: str | None,
+    calibration: str | Path | None,
     options: dict[str, Any],
 ) -> Any:
     """The quantized model, planned so that ``layout`` can hold it. ``head`` may be "float"."""
@@ -45,7 +45,7 @@ def quantize(
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
     is_shared = layout not in (None, native.FORMAT)
-    scheme = scheme or ("int4" if layout and layout.name in portability.BLOCKS_ONLY else "int8")
+    scheme = scheme or _default_scheme(layout, calibration is not None)
     head = head or ("float" if is_shared else "int8")
     if layout is not None:
         _try_scheme(layout, Scheme.parse(scheme))
@@ -79,6 +79,13 @@ def write_beside(model: Any, checkpoint: Checkpoint, out: Path, layout: Format |
     """Save ``model``, with the tokenizer and the licence of the checkpoint that it came from."""
     name = layout.name if layout else None
     return saving.write(model, out, name, partial(_copy_companions, checkpoint.folder))
+
+
+def _default_scheme(layout: Format | None, calibrated: bool) -> str:
+    name = layout.name if layout else None
+    if name == "bitsandbytes":
+        return "nf4" if calibrated else "int8"
+    return "int4" if calibrated or name in portability.BLOCKS_ONLY else "int8"
 
 
 def _storage() -> Selector:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import floats
-from ..nn.experts import is_experts
+from ..nn.experts import arrangement, is_experts
 
 Parts = dict[str, list[Tensor]]
 Convert = Callable[[Parts], dict[str, Tensor]]
@@ -155,7 +155,7 @@ class _Router:
         match = _EXPERT.fullmatch(key)
         if match and is_experts(experts := self.modules.get(match[1])):  # type: ignore[arg-type]
             path, index, part, kind = match.groups()
-            split = experts.has_gate and part in _PARTS["gate_up_proj"]  # type: ignore[union-attr]
+            split = arrangement(experts).has_gate and part in _PARTS["gate_up_proj"]
             target = f"{path}.{'gate_up_proj' if split else part}{'_bias' * (kind == 'bias')}"
             if target in self.state:
                 yield Route(target, partial(_stack, experts, target)), f"{index}.{part}"
@@ -164,7 +164,7 @@ class _Router:
         """One of the halves that a tool cut a layer into, or a numbered part of a Joined."""
         path, _, kind = key.rpartition(".")
         parent, dot, part = path.rpartition(".")
-        wholes = [(parent, ())] if part.isdigit() else []
+        wholes: list[tuple[str, tuple[str, ...]]] = [(parent, ())] if part.isdigit() else []
         wholes += [(parent + dot + name, parts) for name, parts in _PARTS.items() if part in parts]
         for whole, parts in wholes:
             target = f"{whole}.{kind}"
@@ -183,7 +183,7 @@ class _Router:
 
 def _stack(experts: Any, target: str, parts: Parts) -> dict[str, Tensor]:
     path, _, name = target.rpartition(".")
-    projection, left = name.removesuffix("_bias"), dict(parts)
+    projection, left, held = name.removesuffix("_bias"), dict(parts), arrangement(experts)
 
     def take(part: str) -> Tensor:
         if part not in left:
@@ -194,12 +194,12 @@ def _stack(experts: Any, target: str, parts: Parts) -> dict[str, Tensor]:
         if projection != "gate_up_proj" or f"{index}.{projection}" in left:
             return take(f"{index}.{projection}")
         halves = [take(f"{index}.{half}") for half in _PARTS[projection]]
-        return torch.stack(halves, dim=0 if experts.is_concatenated else 1).flatten(0, 1)
+        return torch.stack(halves, dim=0 if held.is_concatenated else 1).flatten(0, 1)
 
     whole = torch.stack([expert(index) for index in range(len(experts.down_proj))])
     if left:
         raise LookupError(f"'{path}.{next(iter(left))}' is surplus")
-    return {target: whole.mT if experts.is_transposed and whole.ndim == 3 else whole}
+    return {target: whole.mT if held.is_transposed and whole.ndim == 3 else whole}
 
 
 def _join(target: str, order: tuple[str, ...], parts: Parts) -> dict[str, Tensor]:
@@ -214,4 +214,4 @@ def _cut(sizes: dict[str, int], parts: Parts) -> dict[str, Tensor]:
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether ``module`` keeps its matrices as [in, out]."""
-    return floats.is_conv1d(module) or (is_experts(module) and bool(module.is_transposed))
+    return floats.is_conv1d(module) or (is_experts(module) and arrangement(module).is_transposed)

@@ -146,6 +146,12 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> An
     """The model on the meta device. ``tensors`` is how many the checkpoint holds."""
     with _building, torch.device("meta"), _Budget(1000 + 8 * tensors), _own_generator():
         model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    # torch.normal and torch.Tensor ignore the meta device, and only meta tensors get read.
+    hollow: dict[int, Tensor] = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not tensor.is_meta:
+            twin = like(tensor, torch.empty_like(tensor, device="meta"))
+            place(model, key, hollow.setdefault(id(tensor), twin))
     # Some modules stay in float32 in a half-precision model.
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for key, tensor in model.state_dict(keep_vars=True).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ..errors import CheckpointError, Error, UsageError, describe
 from ..nn.holder import FLOATS
 from ..nn.scaled import Scaled
 from ..progress import track
-from ..weight import QuantWeight
+from ..weight import QuantWeight, row_blocks
 from . import skeleton
 from .files import Entry
 from .layout import Layout
@@ -129,7 +130,15 @@ class Source:
         """The tensor ``key`` in float, on the CPU."""
         whole, expert = self._resolve(key)
         route, name = self.layout.origins[whole]
-        if expert is None and route.convert is None:
+        item = self.layout.stored[route.keys[0]]
+        if expert is None and route.convert is None and isinstance(item, Entry) and item.shape:
+            if item.dtype == dtype:
+                return item.read()
+            # A few rows at a time, so that a large table is never held in both dtypes.
+            values = torch.empty(item.shape, dtype=dtype, device="cpu")
+            for block in row_blocks(item.shape[0], math.prod(item.shape[1:])):
+                values[block] = self._cast(key, item.read(block), dtype)
+        elif expert is None and route.convert is None:
             values = self._read_stored(route.keys[0])
             if route.keys[0] in self.layout.inputs and self._transposed[whole]:
                 values = values.T

@@ -147,7 +147,7 @@ class Checkpoint:
             self._group(self.format)
         if labelled not in (None, self.format):
             found = self.format.name if self.format else "float"
-            self.note(f"The settings say {labelled.name}, but the tensors are {found}.")  # type: ignore[union-attr]
+            self.note(f"The settings say {labelled.name}, but the tensors are {found}.")
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -177,7 +177,9 @@ class Checkpoint:
         self._settings_files: list[Path] = []
         found: list[tuple[Path, Any]] = []
         for table in (self.config.get("text_config"), self.config):
-            for key in list(table) if isinstance(table, dict) else ():
+            if not isinstance(table, dict):
+                continue
+            for key in list(table):
                 word = key.strip().lower()
                 if word in _SECTIONS:
                     found.append((self.config_file, table.pop(key)))
@@ -237,8 +239,8 @@ class Checkpoint:
         for name in dict.fromkeys(names):
             layer = self.layers[name] = Layer(name, layout, self.settings)
             for suffix in (*layout.marks, *layout.shares):
-                if entry := self.floats.pop(dotted(name, suffix), None):
-                    layer.entries[suffix] = entry
+                if (key := dotted(name, suffix)) in self.floats:
+                    layer.entries[suffix] = self.floats.pop(key)
         lacking = [layer for layer in self.layers.values() if "g_idx" not in layer]
         if 0 < len(lacking) < len(self.layers):
             raise lacking[0].error("'g_idx' is missing, though other layers have one")

@@ -17,7 +17,8 @@ def quantize(
     model: Annotated[str, typer.Argument(help="A float model's hub id or folder.")],
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
     scheme: Annotated[
-        str | None, Option(help="int8 (the default; int4 for gptq and awq), int4-g64, nf4...")
+        str | None,
+        Option(help="int4-g64, nf4... The default is int8; int4 with --calibration, gptq or awq."),
     ] = None,
     format: Annotated[str | None, Option(help=FORMAT_HELP)] = None,
     head: Annotated[
@@ -49,15 +50,14 @@ def quantize(
         raise UsageError(f"Writing to {out} would replace the float model. Give another folder.")
     resume = Path(f"{out.resolve()}.partial")
     ranks: Any = nullcontext((0, device))
+    data = calibration if calibration is None or calibration == "self" else Path(calibration)
     if calibration is not None:
         from ..calibration import torchrun
 
         ranks = torchrun(device)
     with ranks as (rank, where):
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
-        result = rewriting.quantize(
-            checkpoint, scheme, layout, skip or (), head, calibration, options
-        )
+        result = rewriting.quantize(checkpoint, scheme, layout, skip or (), head, data, options)
         if rank == 0:
             written = rewriting.write_beside(result, checkpoint, out, layout)
             if calibration is not None:

@@ -11,7 +11,7 @@ from .. import bitpack
 from ..errors import CheckpointError
 from ..weight import QuantWeight, narrowed, row_blocks
 from . import groups
-from .base import Contents, Format, Settings, Tensors, take, take_scales
+from .base import FLOATS, Contents, Format, Settings, Tensors, take, take_scales
 
 _COLUMN_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -29,7 +29,7 @@ def check(settings: Settings) -> None:
 def _unpack(words: Tensor) -> Tensor:
     """[rows, out / 8] -> uint8 [rows, out]."""
     nibbles = bitpack.unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
-    return nibbles[:, :, _NIBBLE_OF_COLUMN].flatten(1)
+    return torch.flatten(nibbles[:, :, _NIBBLE_OF_COLUMN], 1)
 
 
 def _pack(codes: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ FORMAT = Format(
     "awq",
     marks=("qweight", "qzeros"),
     shares=("scales",),
-    outputs=lambda tensors: take_scales(tensors, "scales", None, None).shape[1],
+    outputs=lambda tensors: take(tensors, "scales", FLOATS, None, None).shape[1],
     decode=decode,
     check=check,
     encode=encode,

@@ -55,7 +55,7 @@ def _state(tensors: Tensors) -> tuple[str, dict[str, Any]]:
 
 def _outputs(tensors: Tensors) -> int:
     if _is_int8(tensors):
-        return len(take_scales(tensors, "SCB", None))
+        return len(take(tensors, "SCB", FLOATS, None))
     rows: int = _state(tensors)[1]["shape"][0]
     return rows
 

@@ -7,7 +7,7 @@ import torch
 from ..errors import CheckpointError
 from ..scheme import Scheme
 from ..weight import QuantWeight
-from .base import Format, Settings, Tensors, take, take_scales
+from .base import FLOATS, Format, Settings, Tensors, take, take_scales
 from .bytewise import swap_nibbles, to_words
 
 
@@ -35,6 +35,6 @@ FORMAT = Format(
     "chatglm",
     marks=("weight_scale",),
     shares=("weight",),
-    outputs=lambda tensors: len(take_scales(tensors, "weight_scale", None)),
+    outputs=lambda tensors: len(take(tensors, "weight_scale", FLOATS, None)),
     decode=decode,
 )

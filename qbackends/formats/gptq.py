@@ -17,7 +17,7 @@ from ..errors import CheckpointError
 from ..scheme import BITS
 from ..weight import QuantWeight, narrowed, row_blocks
 from . import groups
-from .base import INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
+from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
 from .bytewise import to_words
 
 _BITS = ("bits", "wbits", "w_bit")
@@ -39,7 +39,7 @@ def check(settings: Settings) -> None:
 
 
 def _outputs(tensors: Tensors) -> int:
-    return take_scales(tensors, "scales", None, None).shape[0 if "zeros" in tensors else 1]
+    return take(tensors, "scales", FLOATS, None, None).shape[0 if "zeros" in tensors else 1]
 
 
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
@@ -58,7 +58,8 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
     if g_idx is None and len(scales) > 1 and _shuffles(settings):
         raise CheckpointError("'g_idx' is missing, and act-order (desc_act) needs it")
     bits, width = _fit(settings, qweight, qzeros, in_features if g_idx is None else len(g_idx))
-    packed = to_words(qweight.T)[:, : bitpack.words(width, bits)]
+    words = qweight.T if qweight.dtype == torch.int32 else to_words(qweight.T)
+    packed = words[:, : bitpack.words(width, bits)]
     zeros = _zero_points(qzeros, bits, rows, settings)
     return groups.assemble(
         bits, width, packed, scales.T, zeros.T, claimed_size=size, g_idx=g_idx, settings=settings

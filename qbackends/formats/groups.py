@@ -71,12 +71,24 @@ def assemble(
 
 
 def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
-    """Packed rows whose field ``j`` is field ``order[j]`` of ``packed``."""
-    result = torch.empty(packed.shape, dtype=torch.int32, device=packed.device)
-    for rows in row_blocks(len(packed), len(order)):
-        codes = bitpack.unpack(packed[rows], bits, len(order))
-        result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
-    return result
+    """Packed rows whose field ``j`` is field ``order[j]`` of ``packed``, with any strides."""
+    if 32 % bits:
+        result = torch.empty(packed.shape, dtype=torch.int32, device=packed.device)
+        for rows in row_blocks(len(packed), len(order)):
+            codes = bitpack.unpack(packed[rows], bits, len(order))
+            result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
+        return result
+    # No field straddles words. In [words, out], as GPTQ stores them, a move is a copy of a row.
+    source, per_word = packed.T.contiguous(), 32 // bits
+    result = torch.zeros_like(source)
+    words, shifts = order // per_word, (order % per_word * bits).int().unsqueeze(1)
+    for block in row_blocks(len(source), 2 * len(packed)):  # two blocks share the cache
+        for field in range(per_word):
+            chosen = slice(block.start * per_word + field, block.stop * per_word, per_word)
+            codes = source.index_select(0, words[chosen]).bitwise_right_shift_(shifts[chosen])
+            codes.bitwise_and_((1 << bits) - 1)
+            result[block][: len(codes)].add_(codes, alpha=1 << field * bits)
+    return result.T
 
 
 def zero_points(weight: QuantWeight) -> Tensor:

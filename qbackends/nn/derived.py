@@ -30,18 +30,18 @@ class Derived(nn.Module):
     @classmethod
     def combined_with(cls, original: type[nn.Module]) -> Any:
         """The class that derives from both this one and ``original``."""
-        return _combined(cls, original)
+        return type(_blank(cls, original))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, self._origin, self.__getstate__()
+        return _blank, self._origin, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @cache
-def _combined(mixin: type[Derived], original: type[nn.Module]) -> type:
+def _combined(mixin: type, original: type) -> type:
     bases = (mixin,) if issubclass(mixin, original) else (mixin, original)
     return type(original.__name__, bases, {"_origin": (mixin, original), "__module__": __name__})
 
 
-def _blank(mixin: type[Derived], original: type[nn.Module]) -> Any:
+def _blank(mixin: type, original: type) -> Any:
     """Pickles name this function, so it keeps its name and place."""
     return object.__new__(_combined(mixin, original))

@@ -3,25 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import WeightError
 from .derived import Derived
 
-_LAYOUT = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+
+class Arrangement(NamedTuple):
+    """How a module holds its experts, in the terms of transformers' experts interface."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool
+
+    @property
+    def projections(self) -> tuple[str, str]:
+        return ("gate_up_proj" if self.has_gate else "up_proj", "down_proj")
+
+
+_BATCHED = Arrangement(has_gate=True, has_bias=False, is_transposed=True, is_concatenated=True)
+
+
+def arrangement(module: Any) -> Arrangement:
+    """That of a module for which ``is_experts`` holds, or of its stand-in."""
+    if not _has_interface(module):
+        return _BATCHED
+    return Arrangement(*(bool(getattr(module, flag)) for flag in Arrangement._fields))
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether ``module`` follows transformers' experts interface, with its weights still in 3-D."""
-    return all(hasattr(module, flag) for flag in _LAYOUT) and all(
-        getattr(module._parameters.get(name), "ndim", 0) == 3 for name in _projections(module)
-    )
+    """Whether ``module`` holds experts that we can split, with their weights still in 3-D."""
+    stacks = [module._parameters.get(name) for name in arrangement(module).projections]
+    if stacks[0] is None or stacks[1] is None or not stacks[0].ndim == stacks[1].ndim == 3:
+        return False
+    if _has_interface(module):
+        return True
+    count, inner, width = stacks[1].shape
+    return len(module._parameters) == 2 and stacks[0].shape == (count, width, 2 * inner)
 
 
-def _projections(module: nn.Module) -> tuple[str, str]:
-    return ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+def _has_interface(module: nn.Module) -> bool:
+    return all(hasattr(module, flag) for flag in Arrangement._fields)
 
 
 class Experts(Derived):
@@ -36,8 +62,9 @@ class Experts(Derived):
     @classmethod
     def of(cls, module: Any, layers: Sequence[Mapping[str, nn.Module]]) -> Experts:
         """A stand-in for ``module`` that has the given layers for each expert."""
-        names = _projections(module)
-        experts = cls.derive(module, without={*names, *(f"{name}_bias" for name in names)})
+        names = arrangement(module).projections
+        kind = Experts if _has_interface(module) else _Batched
+        experts = kind.derive(module, without={*names, *(f"{name}_bias" for name in names)})
         experts._count = len(layers)
         for index, expert in enumerate(layers):
             experts.add_module(str(index), nn.ModuleDict(expert).train(module.training))
@@ -46,7 +73,7 @@ class Experts(Derived):
     @classmethod
     def split(cls, module: Any) -> Experts:
         """A stand-in for ``module`` whose float layers are views of its parameters."""
-        names, indices = _projections(module), range(len(module.down_proj))
+        names, indices = arrangement(module).projections, range(len(module.down_proj))
         return cls.of(module, [{name: _slice(module, name, i) for name in names} for i in indices])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -87,12 +114,64 @@ class Experts(Derived):
         return y
 
 
+class _Batched(Experts):
+    """For experts outside the interface, whose own forward multiplies by [experts, in, out]."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super(Experts, self).forward(*args, **kwargs)
+
+    @property
+    def gate_up_proj(self) -> _Stack:
+        return self._stack("gate_up_proj")
+
+    @property
+    def down_proj(self) -> _Stack:
+        return self._stack("down_proj")
+
+    def _stack(self: Any, name: str) -> _Stack:
+        experts = [self._modules[str(index)] for index in range(self._count)]
+        names = [[name] if name in expert else ["gate_proj", "up_proj"] for expert in experts]
+        return _Stack(
+            [[e[part] for part in parts] for e, parts in zip(experts, names, strict=True)]
+        )
+
+
+class _Stack:
+    """Stands for [experts, in, out]. ``bmm`` runs each expert's layers; the rest dequantizes."""
+
+    def __init__(self, experts: list[list[nn.Linear]]) -> None:
+        self.experts = experts
+        outputs = sum(part.out_features for part in experts[0])
+        self.shape = (len(experts), experts[0][0].in_features, outputs)
+
+    def _values(self) -> Tensor:
+        return torch.stack([torch.cat([p.weight for p in parts]).T for parts in self.experts])
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._values()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("_") or name == "data":
+            raise AttributeError(f"The weights of quantized experts have no {name!r}.")
+        return getattr(self._values(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.bmm and isinstance(args[0], Tensor) and not kwargs:
+            pairs = zip(args[0].unbind(), args[1].experts, strict=True)
+            return torch.stack([torch.cat([part(x) for part in parts], -1) for x, parts in pairs])
+        if not args or (isinstance(args[0], _Stack) and func.__name__.endswith("_")):
+            raise WeightError("Cannot write to quantized experts. Write to one layer's weight.")
+        real = [arg._values() if isinstance(arg, _Stack) else arg for arg in args]
+        return func(*real, **(kwargs or {}))
+
+
 def _slice(module: Any, name: str, index: int) -> nn.Linear:
-    stack = getattr(module, name)
-    weight = stack.detach()[index].T if module.is_transposed else stack.detach()[index]
+    stack, held = getattr(module, name), arrangement(module)
+    weight = stack.detach()[index].T if held.is_transposed else stack.detach()[index]
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, stack.requires_grad)
-    if module.has_bias:
+    if held.has_bias:
         biases = getattr(module, f"{name}_bias")
         layer.bias = nn.Parameter(biases.detach()[index].clone(), biases.requires_grad)
     return layer

@@ -52,7 +52,7 @@ def weight_of(owner: Owner) -> LazyWeight:
     if weight is None:
         shape = torch.empty(spec.out_features, spec.in_features, dtype=spec.dtype, device="meta")
         weight = LazyWeight(_storages.setdefault(id(owner), _Storage(owner)), (), shape)
-        weight._is_param = True  # type: ignore[attr-defined]  # isinstance(_, nn.Parameter)
+        weight._is_param = True  # isinstance(_, nn.Parameter)
         _weights[id(owner), spec] = weight
     return weight
 
@@ -107,7 +107,7 @@ class LazyWeight(Tensor):
     def _values(self) -> Tensor:
         return self._view(self._whole())
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return LazyWeight(self._source, self._steps, self._shape)
 
@@ -127,7 +127,7 @@ class LazyWeight(Tensor):
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if requires_grad:
             raise WeightError(
                 "A quantized weight cannot be trained. Train an adapter such as LoRA on it, "
@@ -143,7 +143,7 @@ class LazyWeight(Tensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Dequantized {self._values()!r}"
 
     def __deepcopy__(self, memo: Any) -> Tensor:

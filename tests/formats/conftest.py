@@ -38,6 +38,11 @@ _SEQ2SEQ = {
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _LLAMA),
     "qwen2": ("Qwen2ForCausalLM", _LLAMA),
+    "diffllama": ("DiffLlamaForCausalLM", _LLAMA),
+    "llama4": (
+        "Llama4ForCausalLM",
+        _LLAMA | {"num_local_experts": 3, "head_dim": 16, "intermediate_size_mlp": 128},
+    ),
     "gemma": ("GemmaForCausalLM", _LLAMA | {"head_dim": 16}),
     "glm": ("GlmForCausalLM", _LLAMA | {"head_dim": 16}),
     "neox": ("GPTNeoXForCausalLM", _NO_GROUPS),

@@ -56,6 +56,15 @@ def test_awq_round_trips(scheme, blocks, words, seed):
     assert same(awq.decode(awq.encode(weight), Settings()), weight)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (5, 7), (3, 64), (1 << 16, 141)])
+def test_gathering_packed_columns(bits, outputs, inputs):
+    codes = torch.randint(1 << bits, (outputs, inputs), dtype=torch.uint8)
+    order = torch.randperm(inputs)
+    gathered = groups.gather_columns(bitpack.pack(codes, bits), bits, order)
+    assert torch.equal(gathered, bitpack.pack(codes[:, order], bits))
+
+
 @given(schemes, st.sampled_from([1, 8, 16]), st.integers(1, 200))
 def test_restating_changes_no_value(scheme, size, inputs):
     weight = weight_of(scheme, inputs, 3)

@@ -32,6 +32,18 @@ def test_streaming_equals_apply(tiny, logits, tmp_path, family, monkeypatch):
     assert torch.equal(logits(loaded), logits(model))
 
 
+def test_parameters_that_ignore_the_meta_device_are_read(tiny, tmp_path):
+    model = tiny("diffllama")  # it makes some with torch.normal
+    model.save_pretrained(tmp_path)
+    loaded = qbackends.load(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_infinity_in_a_config(tiny, tmp_path):
+    tiny(upper_bounds=[1.0, float("inf")]).save_pretrained(tmp_path)
+    assert qbackends.load(tmp_path).config.upper_bounds == [1.0, float("inf")]
+
+
 @pytest.mark.parametrize(("family", "dtype"), [("t5", torch.float16), ("llama", torch.bfloat16)])
 def test_dtypes_are_those_of_from_pretrained(tiny, tmp_path, family, dtype):
     model = tiny(family)
@@ -74,12 +86,17 @@ def stored(name, weight):
 
 
 @pytest.mark.parametrize("up", ["same", "int8-g32", "shuffled", "float"])
-@pytest.mark.parametrize("family", ["glm", "mixtral"])
+@pytest.mark.parametrize("family", ["glm", "mixtral", "llama4"])
 def test_halves_that_do_not_join_stay_apart(tiny, folder_of, logits, tmp_path, family, up):
     model, folder = tiny(family), folder_of(tmp_path / "in")
     model.save_pretrained(folder.path)
-    mlp = model.model.layers[0].mlp
-    if family == "glm":
+    mlp = getattr(model.model.layers[0], "feed_forward" if family == "llama4" else "mlp")
+    if family == "llama4":
+        prefix, names = "model.layers.0.feed_forward.experts", ("gate_proj", "up_proj")
+        stack, changes = mlp.experts.gate_up_proj.data.mT, {f"{prefix}.gate_up_proj": None}
+        changes |= {f"{prefix}.{index}.gate_up_proj.weight": stack[index] for index in (0, 2)}
+        prefix, matrix = f"{prefix}.1", stack[1]
+    elif family == "glm":
         prefix, names, matrix = (
             "model.layers.0.mlp",
             ("gate_proj", "up_proj"),

@@ -65,7 +65,11 @@ def test_shared_formats_are_exact(saved, logits, format, scheme, family):
 
 
 def test_stored_names_are_the_familys_own(saved):
-    assert "embed_out.weight" in saved(family="neox")[1].tensors()
+    folder = saved(family="neox")[1]
+    assert {"embed_out.weight", "lm_head.weight"} <= folder.tensors().keys()
+    folder.change({"lm_head.weight": lambda weight: 2 * weight})
+    with pytest.raises(qbackends.CheckpointError, match="surplus"):
+        qbackends.load(folder.path)
     names = saved(family="mixtral")[1].tensors()
     assert "model.layers.1.block_sparse_moe.experts.2.w3.qweight" in names
 
@@ -182,6 +186,7 @@ def occupied(request, saved, monkeypatch):
 
 def test_saving_again_replaces_the_checkpoint_and_nothing_else(occupied, logits):
     model, path = occupied
+    (path / "gptq_model-4bit--1g.pt").write_text("older")
     qbackends.save(model, path, "qbackends")
     names = {"config.json", "generation_config.json", "model.safetensors", "notes/mine.pt"}
     assert {name.as_posix() for name in contents(path)} == names

@@ -65,7 +65,9 @@ class MossLinear(nn.Module):
 def test_a_moss_layer_that_cannot_run_is_cured():
     codes, zeros = torch.randint(0, 16, (16, 64)), torch.randint(1, 16, (16, 2))
     layer, x = MossLinear(codes, zeros), torch.randn(3, 64)
-    weight = (codes - zeros.repeat_interleave(32, 1)) * layer.scales.T.repeat_interleave(32, 1).float()
+    weight = (codes - zeros.repeat_interleave(32, 1)) * layer.scales.T.repeat_interleave(
+        32, 1
+    ).float()
     model = qbackends.apply(nn.Sequential(layer), backend="reference")
     torch.testing.assert_close(model(x), x @ weight.T + layer.bias, rtol=1e-4, atol=1e-4)
 

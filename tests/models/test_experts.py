@@ -46,7 +46,7 @@ def test_each_layout_of_the_experts_interface(
     assert distance(quantized.experts(*inputs), expected) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 def test_a_real_family_is_quantized_copied_and_differentiated(family):
     original = tiny(family, num_local_experts=4, num_experts_per_tok=2, head_dim=16)
     model = qbackends.apply(copy.deepcopy(original), "int4", backend="reference")

@@ -1,16 +1,17 @@
 """auto-gptq 0.7.1, which needs transformers 4.51, against ``load``, which needs 5.
 
-So these tests run beside auto-gptq, and hand folders to a second Python that has transformers 5.
+So these tests run beside auto-gptq, and hand folders to a second process. That one imports
+transformers 5 from the folder that QBACKENDS_TRANSFORMERS_5 names.
 """
 
 import os
-import subprocess
 
 import pytest
 import torch
 import transformers
 
 import qbackends
+from helpers import run_python
 
 auto_gptq = pytest.importorskip("auto_gptq", reason="runs in `tox -e auto-gptq`")
 
@@ -57,8 +58,8 @@ THEIRS = {
 
 
 def with_transformers_5(script, root):
-    python = os.environ["QBACKENDS_PYTHON_WITH_TRANSFORMERS_5"]
-    subprocess.run([python, "-c", PRELUDE + script, root], check=True)
+    child = run_python("-c", PRELUDE + script, root, path=os.environ["QBACKENDS_TRANSFORMERS_5"])
+    assert child.returncode == 0, child.stderr[-3000:]
 
 
 def open_in_float32(path):
