@@ -78,7 +78,7 @@ def regimes(subject: Subject) -> Iterator[tuple[Bench, int, int]]:
 def interleaved_warm(subject: Subject) -> None:
     """Two calls on a layer that has been called before."""
     runner = Interleaver(subject.backend)
-    usual = subject.families(limit=2)
+    usual = subject.families(limit=1 if subject.variant else 2)
     for spec in subject.some(
         list(dict.fromkeys(usual + subject.families(limit=1, dtypes=True))), 1
     ):

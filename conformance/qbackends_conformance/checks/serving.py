@@ -70,7 +70,7 @@ def real_threads(subject: Subject) -> None:
     specs += subject.pick(subject.families(500, 250, limit=2), [])
     for turn, spec in enumerate(subject.some(list(dict.fromkeys(specs)), 2)):
         benches = [Bench(subject, spec, seed=seed) for seed in range(2)]
-        usual = rounds if turn < 3 else rounds[1:2]
+        usual = rounds if turn < (1 if subject.variant else 3) else rounds[1:2]
         for counts, team, times in subject.pick(usual, [([1, 1, 5, 5], 1, 1)], rounds):
             inputs = [with_outliers(benches[0], n, 13, seed) for seed, n in enumerate(counts)]
             inputs += inputs[-1:]

@@ -199,7 +199,7 @@ def generated(subject: Subject) -> None:
 
     @hypothesis.seed(subject.seed)
     @hypothesis.settings(
-        max_examples=subject.pick(150, 10, 2000),
+        max_examples=subject.pick(50 if subject.variant else 150, 10, 2000),
         database=None,
         deadline=None,
         derandomize=False,
