@@ -88,7 +88,7 @@ def test_rows(race, layers, memory, rows):
     if rows == 1:
         contenders[BANDWIDTH] = lambda: stream.sum().numel() * stream.nbytes
     work = f"{rows} row{'s' * (rows > 1)}"
-    rounds = 15 if rows == 1 else 3
+    rounds = {1: 21, 256: 7}.get(rows, 3)
     seconds = race.run(f"{work}, ms", contenders, rounds, before=flush.sum)
     race.show(work, {name: seconds[name] * 1e3 for name in layers})
     if rows == 256:

@@ -44,7 +44,7 @@ def test_decoding(race, contenders):
 
 def test_callers(race, int4):
     """Each turn has new threads, since the OpenMP pools of idle ones would slow the main thread."""
-    (generate,) = models.turns({"": int4}, 1, 16).values()
+    (generate,) = models.turns({"": int4}, 1, 24).values()
 
     def threads(count):
         with ThreadPoolExecutor(count) as pool:

@@ -17,12 +17,12 @@ _WIDTHS = range(16, 1 << 15)
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     """``weight * (x / sqrt(mean(x * x) + eps))``, over the last dimension."""
-    code, shape, count = _CODES.get(x.dtype), x.shape, x.numel()
+    dtype, shape, count = x.dtype, weight.shape, x.numel()
     if (
-        code is None
-        or not (shape and (width := shape[-1]) in _WIDTHS and 0 < count <= _MOST)
-        or type(eps) is not float
-        or not (_is_dense(x, x.dtype, shape) and _is_dense(weight, x.dtype, (width,)))
+        (code := _CODES.get(dtype)) is None
+        or not (0 < count <= _MOST and len(shape) == 1 and (width := shape[0]) in _WIDTHS)
+        or not (type(eps) is float and x.ndim and x.shape[-1] == width)
+        or not _are_dense(x, weight, dtype)
     ):
         return None
     y = empty_like(x)
@@ -33,26 +33,29 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     """Rotate the two halves of x [batch, heads, length, width] by [batch or 1, length, width]."""
     dtype, shape, tables = x.dtype, x.shape, cos.shape
-    code = _CODES.get(dtype)
-    if code is None or len(shape) != 4 or len(tables) != 3 or not x.is_cpu or x.is_neg():
+    if (code := _CODES.get(dtype)) is None or len(shape) != 4 or not x.is_cpu or x.is_neg():
         return None
-    batch, _, length, width = shape
-    wanted = (1 if tables[0] == 1 else batch, length, width)
-    if not (_is_dense(cos, dtype, wanted) and _is_dense(sin, dtype, wanted)):
-        return None
-    if width % 2 or not 0 < x.numel() <= _MOST or (strides := x.stride())[3] != 1:
+    batch, heads, length, width = shape
+    if (
+        (tables != (1, length, width) and tables != (batch, length, width))
+        or not (sin.shape == tables and _are_dense(cos, sin, dtype))
+        or not (0 < batch * heads * length * width <= _MOST and width % 2 == 0)
+    ):
         return None
     y = empty_like(x)
-    if (targets := y.stride())[3] != 1:  # x's rows overlap, which leaves their order open
+    strides = x.stride() + y.stride()
+    if strides[3] != 1 or strides[7] != 1:
         return None
     native.rotate(
         code, x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr(),
-        *shape, *strides, *targets, tables[0],
+        batch, heads, length, width, *strides, tables[0],
     )  # fmt: skip
     return y
 
 
-def _is_dense(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+def _are_dense(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     return (
-        x.dtype is dtype and x.shape == shape and x.is_cpu and x.is_contiguous() and not x.is_neg()
+        a.dtype is b.dtype is dtype
+        and (a.is_cpu and a.is_contiguous() and not a.is_neg())
+        and (b.is_cpu and b.is_contiguous() and not b.is_neg())
     )

@@ -69,11 +69,11 @@ class Layout:
 
     def _rows(self, section: Tensor) -> Tensor:
         """[panels, columns * 16] -> new [outputs, columns]."""
-        lanes = section.unflatten(1, (section.shape[1] // PANEL, PANEL)).transpose(1, 2)
+        lanes: Tensor = section.unflatten(1, (section.shape[1] // PANEL, PANEL)).transpose(1, 2)
         return lanes.clone(memory_format=torch.contiguous_format).flatten(0, 1)[: self.outputs]
 
 
 def _interleaved(rows: Tensor) -> Tensor:
     """[outputs, columns] -> [panels, columns * 16]."""
     rows = pad(rows, (0, 0, 0, -rows.shape[0] % PANEL))
-    return rows.unflatten(0, (rows.shape[0] // PANEL, PANEL)).transpose(1, 2).flatten(1)
+    return torch.unflatten(rows, 0, (rows.shape[0] // PANEL, PANEL)).transpose(1, 2).flatten(1)

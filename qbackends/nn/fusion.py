@@ -34,7 +34,7 @@ class Fused(Derived):
         if "_origin" in vars(cls):
             original = cls._origin[1]
             if (forward := _norm(original) or _attention(original)) is not None:
-                cls.forward = update_wrapper(forward, original.forward)  # type: ignore[method-assign]
+                cls.forward = update_wrapper(forward, original.forward)
 
 
 def fuse(model: nn.Module) -> None:

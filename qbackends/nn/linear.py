@@ -101,7 +101,7 @@ class Linear(Holder):
         elif is_transformed():
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
-            y = _Product.apply(x, self, kernel)
+            y = _Product.apply(x, self, kernel)  # type: ignore[no-untyped-call]
         else:
             y = self._product(kernel, x)
         if bias is not None:
@@ -121,7 +121,7 @@ class Linear(Holder):
             )
         index = ids.reshape(-1)
         if is_traced(index):
-            rows = torch.ops.qbackends.rows(
+            rows: Tensor = torch.ops.qbackends.rows(
                 index, layouts.tensors_of(kernel), kernel.layout_for_ops
             )
         else:
@@ -149,7 +149,7 @@ class Linear(Holder):
             if self.kernel is not kernel:  # another call got here first
                 return
             why = f"failed at run time: {describe(error)}"
-            failed = {**kernel.chosen_by.refusals, registry.label(type(kernel)): why}
+            failed = {**vars(kernel)["chosen_by"].refusals, registry.label(type(kernel)): why}
             try:
                 self._modules["kernel"] = self._build(kernel.unpack(), kernel.spec, failed)
             except BackendError as refusal:

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -50,11 +51,15 @@ def run(*command, **options):
     return result.stdout
 
 
+def copy_package(folder):
+    package = folder / "plugins/qbackends_cpu"
+    return shutil.copytree(SOURCES.parent, package, ignore=shutil.ignore_patterns("*.so"))
+
+
 def build_package(folder, **environment):
     """Run a copy of setup.py on a copy of the plugin. Gives the result and the import path."""
     shutil.copy(ROOT / "setup.py", folder)
-    package = folder / "plugins/qbackends_cpu"
-    shutil.copytree(SOURCES.parent, package, ignore=shutil.ignore_patterns("*.so"))
+    package = copy_package(folder)
     (package / "_native.abi3.so").write_text("an older build")
     result = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "--build-lib", "plugins"],
@@ -126,33 +131,29 @@ def test_emulated_neon_equals_the_portable_twin(tmp_path, compiler):
 
 @pytest.mark.slow
 @on_x86
-def test_sanitizers_pass_buffers_of_exact_sizes(tmp_path):
+def test_sanitizers_pass_exact_buffers_and_the_python_tests(tmp_path):
     need("gcc")
-    program = build_twins(tmp_path, "gcc", "-O1", *X86, *SANITIZE)
-    assert run(program, "1500").split()[-2:] == ["avx2", "portable"]
+    flags = ["-std=gnu11", "-ffp-contract=off", "-fPIC", *X86, *SANITIZE, f"-I{SOURCES}"]
+    headers = f"-I{sysconfig.get_path('include')}"
+    run("gcc", *flags, headers, "-c", *SOURCES.glob("*.c"), cwd=tmp_path)
+    kernels = [path for path in tmp_path.glob("*.o") if path.name != "module.o"]
+    run("gcc", *flags, *kernels, HERE / "native/twins.c", "-o", tmp_path / "twins", "-lm")
+    assert run(tmp_path / "twins", "500").split()[-2:] == ["avx2", "portable"]
 
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.system() != "Linux", reason="preloads the sanitizer's library")
-def test_sanitizers_pass_the_python_tests(tmp_path, monkeypatch):
-    need("gcc")
-    flags = " ".join(SANITIZE)
-    result, path = build_package(tmp_path, CC="gcc", CFLAGS=flags, LDFLAGS=flags)
-    assert result.returncode == 0, result.stderr
+    library = copy_package(tmp_path) / "_native.abi3.so"
+    run("gcc", *flags, "-shared", *kernels, tmp_path / "module.o", "-o", library)
     # libstdc++ too, or the sanitizer cannot pass on the exceptions that torch throws.
-    libraries = [
-        run("gcc", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so.6")
-    ]
+    first = [run("gcc", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so.6")]
     script = f"""
         import sys, pytest, qbackends_cpu._native as native
 
-        assert native.__file__.startswith({str(path)!r}), native.__file__
+        assert native.__file__ == {str(library)!r}, native.__file__
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
     """
     result = run_python(
-        *("-c", script, HERE / "test_kernels.py", HERE / "test_threads.py"),
-        path=path,
-        LD_PRELOAD=" ".join(libraries),
+        *("-c", script, *(HERE / f"test_{name}.py" for name in ("kernels", "threads", "fusion"))),
+        path=library.parents[1],
+        LD_PRELOAD=" ".join(first),
         ASAN_OPTIONS="detect_leaks=0",  # Python and torch keep memory until the process ends
     )
     assert result.returncode == 0, result.stdout + result.stderr

@@ -10,20 +10,25 @@
 
 #include "qb.h"
 
-/* In nanoseconds. Between products, a holder is waited for as long as it has worked so far, within
- * these limits: the longest spans the gap between two tokens. */
-enum { TURN = 60000000, SHORTEST_GAP = 700000, LONGEST_GAP = 5000000, SECOND = 1000000000 };
+/* In nanoseconds. Between products, a holder is waited for as long as it has worked without a
+ * longer gap, within these limits. The longest spans the gap between two tokens. */
+enum { TURN = 60000000, SHORTEST_GAP = 700000, LONGEST_GAP = 8000000, SECOND = 1000000000 };
+
+typedef struct {
+    int64_t resumed, paused; /* when its unbroken work began, and its last product ended */
+} caller;
+
+static _Thread_local caller self;
 
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    const void *holder;
+    const caller *holder; /* only compared: its thread may have ended */
+    caller times;         /* a copy of the holder's */
     bool multiplying;
-    int64_t began, paused;   /* the turn, and the holder's last product */
+    int64_t began;
     int64_t tickets, served; /* waiters go in order of arrival */
 } turns = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-
-static _Thread_local char self;
 
 static int64_t now(void) {
     struct timespec time;
@@ -34,8 +39,9 @@ static int64_t now(void) {
 /* How much longer the holder may stay away. */
 static int64_t patience(void) {
     if (!turns.holder) return 0;
-    const int64_t time = now(), paused = turns.multiplying ? time : turns.paused;
-    return qb_max(SHORTEST_GAP, qb_min(LONGEST_GAP, paused - turns.began)) - (time - paused);
+    const int64_t time = now(), paused = turns.multiplying ? time : turns.times.paused;
+    const int64_t earned = qb_min(LONGEST_GAP, paused - turns.times.resumed);
+    return qb_max(SHORTEST_GAP, earned) - (time - paused);
 }
 
 static void doze(int64_t nanoseconds) {
@@ -48,8 +54,10 @@ static void doze(int64_t nanoseconds) {
 }
 
 void qb_take_turn(void) {
+    const int64_t arrived = now();
+    if (arrived - self.paused > LONGEST_GAP) self.resumed = arrived;
     pthread_mutex_lock(&turns.lock);
-    if (turns.holder == &self && turns.served != turns.tickets && now() - turns.began > TURN) {
+    if (turns.holder == &self && turns.served != turns.tickets && arrived - turns.began > TURN) {
         turns.holder = NULL;
         pthread_cond_broadcast(&turns.changed);
     }
@@ -60,8 +68,10 @@ void qb_take_turn(void) {
         turns.served++;
         turns.holder = &self;
         turns.began = now();
+        self.resumed += turns.began - arrived; /* waiting is not work */
         pthread_cond_broadcast(&turns.changed);
     }
+    turns.times = self;
     turns.multiplying = true;
     pthread_mutex_unlock(&turns.lock);
 }
@@ -69,7 +79,7 @@ void qb_take_turn(void) {
 void qb_pause_turn(void) {
     pthread_mutex_lock(&turns.lock);
     turns.multiplying = false;
-    turns.paused = now();
+    turns.times.paused = self.paused = now();
     pthread_mutex_unlock(&turns.lock);
 }
 

@@ -244,7 +244,8 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
                     words sums[FEW_ROWS][VECTORS];
                     w.chunks = panel + s * leap + weight->codes_at + span.first * bits * LINE;
                     prefetch(w.chunks + i * bits * LINE, ahead, bits * LINE);
-                    __asm__ volatile("" ::: "memory"); /* or the inputs are hoisted, and spilled */
+                    /* One row's inputs stay in registers for every stream; more would spill. */
+                    if (rows > 1) __asm__ volatile("" ::: "memory");
                     EACH_ROW EACH_VECTOR sums[row][v] = dots[s][row][v];
                     add_chunk(w, i, rows, spans, sums);
                     EACH_ROW EACH_VECTOR dots[s][row][v] = sums[row][v];
