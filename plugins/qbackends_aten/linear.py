@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -78,10 +79,9 @@ class AtenLinear(qbackends.QuantLinear):
             return self._through_floats(x)
         if x.data_ptr() % 64:  # torch's kernels use aligned loads, and do not check
             x = x.clone()
-        y: Tensor
         if spec.scheme.bits == 8:
             y = aten._weight_int8pack_mm.default(x.to(self.grids.dtype), self.codes, self.grids)
-            return y.to(x.dtype)
+            return cast(Tensor, y).to(x.dtype)
         size = support.kernel_group(spec)
         kernel = aten._weight_int4pack_mm_for_cpu if x.is_cpu else aten._weight_int4pack_mm
         y = kernel.default(x, self._int4_codes(), size, self.grids)
@@ -111,7 +111,7 @@ class AtenLinear(qbackends.QuantLinear):
         size = self.spec.scheme.group_width(width)
         codes = self._codes(rows)
         codes = pad(codes, (0, -width % size)) if width % size else codes
-        values = codes.float().unflatten(1, (-1, size))
+        values: Tensor = codes.float().unflatten(1, (-1, size))
         values -= 8 if self.zeros is None else self.zeros[rows].float().unsqueeze(2)
         return values.mul_(scales.unsqueeze(2)).flatten(1)[:, :width].contiguous()
 

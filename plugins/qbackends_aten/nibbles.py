@@ -6,25 +6,24 @@ each code's own position.
 """
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 TILE = 64
+aten = torch.ops.aten
 
 
 def pack(codes: Tensor) -> Tensor:
     """uint8 [rows, width], with width a multiple of 32 -> torch's layout, in whole tiles."""
     codes = pad(codes, (0, 0, 0, -len(codes) % TILE))
-    packed: Tensor
     if codes.is_cpu:
-        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
-    else:
-        inner_tiles = next(count for count in (8, 4, 2) if codes.shape[1] % (16 * count) == 0)
-        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
-        packed = torch.ops.aten._convert_weight_to_int4pack(pairs, inner_tiles)
-    return packed
+        return cast(Tensor, aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1))
+    inner_tiles = next(count for count in (8, 4, 2) if codes.shape[1] % (16 * count) == 0)
+    pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+    return cast(Tensor, aten._convert_weight_to_int4pack(pairs, inner_tiles))
 
 
 def unpack(packed: Tensor, width: int, rows: slice | Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class TritonLinear(qbackends.QuantLinear):
         return self._canonical(codes, grids, fine).dequantize()
 
     def matmul(self, x: Tensor) -> Tensor:
-        tensors = self._buffers  # a module's attributes are slow to read
+        tensors: Any = self._buffers  # a module's attributes are slow to read
         return self._product()(x, tensors["codes"], tensors["grids"], tensors["fine"])
 
     def _product(self) -> Product:
@@ -89,7 +89,9 @@ class TritonLinear(qbackends.QuantLinear):
     @classmethod
     def describe(cls) -> str:
         text = toolchain.triton_problem() or f"Triton {sys.modules['triton'].__version__}"
-        return text + ", interpreted" * cls.interpreted + f", {cls.card} tiles" * bool(cls.card)
+        return (
+            text + ", interpreted" * bool(cls.interpreted) + f", {cls.card} tiles" * bool(cls.card)
+        )
 
     @classmethod
     def variants(cls) -> Sequence[str]:

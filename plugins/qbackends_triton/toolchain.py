@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -97,7 +98,7 @@ def driver_problem() -> str | None:
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(found.gcnArchName.partition(":")[0], found.multi_processor_count, 64 << 10)
     target = f"sm_{found.major}{found.minor}"

@@ -33,10 +33,10 @@ def usage():
 def test_soak(byte_model, tokenizer, serial, recwarn):
     # The same kernels take over, so that each answer has one right value wherever the swap falls.
     failing = breakable(registry.find("cpu"))
-    model = qbackends.apply(byte_model(), "int4-g32", backend=[failing, "cpu"])
+    model = qbackends.apply(byte_model(num_hidden_layers=1), "int4-g32", backend=[failing, "cpu"])
     twin, dice = copy.deepcopy(model), random.Random(0)
     prompts = ["".join(dice.choices("abcdefgh é€", k=dice.randint(1, 200))) for _ in range(200)]
-    expected = {prompt: serial(twin, prompt, 12) for prompt in prompts}
+    expected = {prompt: serial(twin, prompt, 8) for prompt in prompts}
     assert len(set(map(tuple, expected.values()))) > 100
     started = itertools.count()
 
@@ -44,7 +44,7 @@ def test_soak(byte_model, tokenizer, serial, recwarn):
         if next(started) == FAILS_AT:
             failing.error = RuntimeError("the kernel would not launch")
         own = random.Random(seed)
-        prompt, count = own.choice(prompts), own.randint(1, 12)
+        prompt, count = own.choice(prompts), own.randint(1, 8)
         hang_up = own.randrange(count) if own.random() < 0.1 else None
         lines = ask(client, prompt, count, hang_up)
         assert tokens_of(lines) == expected[prompt][:count][:hang_up], f"request {seed}"
@@ -58,11 +58,13 @@ def test_soak(byte_model, tokenizer, serial, recwarn):
         for first in range(0, REQUESTS, ROUND):
             list(pool.map(request, range(first, first + ROUND)))
             history.append(usage())
-    print(*history, sep="\n")
+            print(first + ROUND, history[-1], flush=True)
     (warning,) = (w for w in recwarn if w.category is qbackends.QuantWarning)
     assert "would not launch" in str(warning.message)
     assert {layer.backend for layer in layers(model).values()} == {"cpu"}
-    # Two rounds fill the allocator's pools. Each later request may leak one object, or 11 KiB.
-    allowed = {"MiB": 16, "Python objects": 1500, "threads": CLIENTS, "open files": 2 * CLIENTS}
+    # Two rounds fill the allocator's pools, and the round of the failure builds new kernels. The
+    # other 1,250 requests may not leak one object, or 14 KiB, each.
+    steady = [turn for turn in range(2, len(history)) if turn != FAILS_AT // ROUND]
+    allowed = {"MiB": 16, "Python objects": 1000, "threads": CLIENTS, "open files": 2 * CLIENTS}
     for name, most in allowed.items():
-        assert history[-1][name] - history[1][name] <= most, name
+        assert sum(history[turn][name] - history[turn - 1][name] for turn in steady) <= most, name

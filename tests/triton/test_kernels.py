@@ -115,17 +115,17 @@ def test_offsets_beyond_32_bits():
     """The last rows of a weight with 2**32 elements, whose other pages are never touched."""
     from qbackends_triton import launcher
 
-    small, weight = build("int8", 128, 8)
+    small, weight = build("int8", 128, 8, fine=True)
     n = 1 << 26
     try:
         codes = torch.empty(2, n, 32, dtype=torch.int16)
     except RuntimeError:
         pytest.skip("this machine does not lend 8 GiB of address space")
-    grids = torch.empty(1, n, dtype=torch.int32)
-    codes[:, -8:], grids[:, -8:] = small.codes, small.grids
-    variant = tiles.dequantizer(tiles.INTERPRETER, Layout(8, 0), torch.float32, 8)
+    grids, fine = torch.empty(1, n, dtype=torch.int32), torch.empty(1, n, dtype=torch.uint8)
+    codes[:, -8:], grids[:, -8:], fine[:, -8:] = small.codes, small.grids, small.fine
+    variant = tiles.dequantizer(tiles.INTERPRETER, Layout(8, 0, fine=True), torch.float32, 8)
     block = torch.empty(8, 128)
-    launcher.load(variant, None)(2, 1, codes, grids, None, n, 128, 0x4B000000, block, n - 8, 8)
+    launcher.load(variant, None)(2, 1, codes, grids, fine, n, 128, 0x4B000000, block, n - 8, 8)
     assert torch.equal(block, weight.dequantize())
 
 

@@ -36,7 +36,7 @@ def dequantize(
     elements = tl.load(pointers, mask=inside, eviction_policy="evict_first")
     start = chunk * (PLANES * PLANE)
     # All loads come before the first store, which the compiler may not move them past.
-    grid = ()
+    grid: tl.tuple = ()
     for plane in tl.static_range(0, PLANES, SHARE):
         grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, FINE),)
     for plane in tl.static_range(PLANES):

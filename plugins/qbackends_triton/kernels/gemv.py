@@ -109,7 +109,7 @@ def _accumulate(
         scale = tl.reshape(scale, (EACH, THREADS))
         zero = tl.reshape(zero, (EACH, THREADS, 1))
         weights = _unstack(centered(elements, zero, magic, plane * BITS, BITS))
-        updated = ()
+        updated: tl.tuple = ()
         for row in tl.static_range(ROWS):
             factors = _unstack(widen(values[plane * ROWS + row])[None, :, :])
             # A chain of fused multiply-adds. A sum over an axis takes half as many more.
@@ -140,7 +140,7 @@ def _fetch(
     # Whatever a masked load leaves here is a finite code, and meets a scale of 0.
     inside = (start < end) & (outputs < n)
     words = tl.load(pointers, mask=inside[:, None], eviction_policy="evict_first")
-    grid = ()
+    grid: tl.tuple = ()
     for plane in tl.static_range(0, PLANES, SHARE):
         grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, end, GROUP, FINE),)
     return words, grid
@@ -158,7 +158,7 @@ def _inputs(
     ROWS: tl.constexpr,
 ) -> tl.tuple:
     """[thread, 8] for each plane and row: what meets the chunks that begin at ``inputs``."""
-    values = ()
+    values: tl.tuple = ()
     for plane in tl.static_range(PLANES):
         for row in tl.static_range(ROWS):
             pointers = (x + (first_row + row).to(tl.int64) * k + inputs + plane * PLANE)[:, None]
