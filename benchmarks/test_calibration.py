@@ -63,12 +63,12 @@ def test_int4_with_no_data(measure):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "EleutherAI/pythia-160m"])
 def test_other_models(measure, model):
-    rows = measure(model, "gptq", "minmax")
+    rows = measure(model, "gptq", "minmax", "--windows", "32", "--score", "wikitext")
     assert kl(rows["gptq"]) <= kl(rows["minmax"]) / 2
 
 
 @needs_gptqmodel
-@pytest.mark.parametrize("blocks", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("blocks", [3, pytest.param(30, marks=pytest.mark.slow)])
 def test_beside_gptqmodel(measure, benchmark, blocks):
     options = ["--blocks", str(blocks), "--score", "wikitext"]
     rows = measure(SMOL, "float", "gptq", "gptqmodel", *options)
@@ -84,7 +84,8 @@ def test_gpt2_lands_on_its_published_perplexity(benchmark, texts):
     command += ["--data", texts / "wikitext2-test.txt", "--samples", "0", "--length", "1024"]
     result = json.loads(benchmark.pedantic(subprocess.check_output, (command,), rounds=1))
     benchmark.extra_info.update(result)
-    # https://github.com/karpathy/llm.c/pull/276, with the script from transformers' docs.
+    # Both with the script from transformers' docs: github.com/karpathy/llm.c/pull/276 and
+    # github.com/huggingface/transformers/issues/13761.
     assert result["perplexity"] == pytest.approx(29.94, abs=0.02)
 
 
