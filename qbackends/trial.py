@@ -55,7 +55,10 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         if fault is not None:
             return f"for {rows} rows, {fault}"
     # Saving and fallback go through unpack, so a wrong one would lose the weight for good.
-    for (_, ours), (_, theirs) in zip(weight.blocks(), kernel.unpack().blocks(), strict=True):
+    del weight  # for a large head, one more copy here would be the peak of a whole load
+    unpacked = kernel.unpack().blocks()
+    del kernel
+    for (_, ours), (_, theirs) in zip(samples.random_weight(spec).blocks(), unpacked, strict=True):
         same = all(torch.equal(t, theirs.tensors()[name]) for name, t in ours.tensors().items())
         if not same and not torch.equal(ours.dequantize(), theirs.dequantize()):
             return "unpack() does not give back the weight"
