@@ -23,7 +23,7 @@ def request(ids, count):
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
         "do_sample": False,
-        "min_new_tokens": count,
+        "eos_token_id": 10**6,  # never made; min_new_tokens would add work to each step
         "max_new_tokens": count,
         "pad_token_id": 0,
     }

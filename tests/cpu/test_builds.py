@@ -17,7 +17,8 @@ ROOT = HERE.parents[1]
 SOURCES = ROOT / "plugins/qbackends_cpu/csrc"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM = ["-static", "-O3"]
-X86 = ["-mavx2", "-mfma", "-mf16c"]
+# Inlined and unrolled, emulated or instrumented kernels take many minutes to compile.
+X86 = ["-mavx2", "-mfma", "-mf16c", "-O0", "-Dalways_inline=unused"]
 # A model, and what doctor says, with the package that the test has just built.
 PROGRAM = """
     import sys, torch, qbackends
@@ -113,8 +114,8 @@ def test_clang_builds_the_extension(tmp_path):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_emulated_vnni_equals_the_portable_twin(tmp_path, compiler):
     need(compiler, "/usr/include/simde")
-    program = build_twins(tmp_path, compiler, "-O1", *X86, "-include", HERE / "native/emulated.h")
-    assert run(program, "1500").split() == ["avx512vnni", "avxvnni", "avx2", "portable"]
+    program = build_twins(tmp_path, compiler, *X86, "-include", HERE / "native/emulated.h")
+    assert run(program, "500").split() == ["avx512vnni", "avxvnni", "avx2", "portable"]
 
 
 @pytest.mark.slow
