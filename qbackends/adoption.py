@@ -97,9 +97,7 @@ def _read(module: Any) -> QuantWeight:
         return awq.decode(tensors, Settings(values), width)
     if _from(module, "gptqmodel"):
         is_gptq = hasattr(module, "qzero_format")
-        values["checkpoint_format"] = (
-            "gptq" if is_gptq and module.qzero_format() == 1 else "gptq_v2"
-        )
+        values["checkpoint_format"] = "gptq" if is_gptq and _is_first_format(module) else "gptq_v2"
         values["meta"] = {"quantizer": ["gptqmodel"]}
         plain = is_gptq and kernel.startswith(_PLAIN_CLASSES) and not repacked
         plain &= module.qweight.dtype != torch.uint8 and not getattr(module, "planar", False)
@@ -108,6 +106,15 @@ def _read(module: Any) -> QuantWeight:
     if plain:
         return gptq.decode(tensors, Settings(values), width)
     return _measure(module, tensors, values, width)
+
+
+def _is_first_format(module: Any) -> bool:
+    """gptqmodel's label says 1 until it converts a layer, even one that came with true zeros."""
+    if module.qzero_format() != 1:
+        return False
+    if (stored := getattr(module, "format", None)) is not None:
+        return bool(stored == "gptq")
+    return not getattr(module, "REQUIRES_FORMAT_V2", False)
 
 
 def _measure(

@@ -80,17 +80,21 @@ def _restore_initialisers(monkeypatch):
 
 
 @pytest.fixture
-def theirs(build, tmp_path):
-    """Folders that auto-gptq quantized."""
+def theirs(build, tmp_path, monkeypatch):
+    """Folders that auto-gptq quantized. It asks for a GPU, though its arithmetic needs none."""
+    monkeypatch.setattr(auto_gptq.modeling._base, "CUDA_0", torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     ids = torch.randint(3, 128, (8, 1, 64))
     for name, (family, _) in THEIRS.items():
         build(family).save_pretrained(tmp_path / "float" / name)
     for name, (_, settings) in THEIRS.items():
-        model = auto_gptq.AutoGPTQForCausalLM.from_pretrained(
-            str(tmp_path / "float" / name),
-            auto_gptq.BaseQuantizeConfig(**settings),
-            torch_dtype=torch.float32,
-        )
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            model = auto_gptq.AutoGPTQForCausalLM.from_pretrained(
+                str(tmp_path / "float" / name),
+                auto_gptq.BaseQuantizeConfig(**settings),
+                torch_dtype=torch.float32,
+            )
         model.quantize([{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in ids])
         model.save_quantized(str(tmp_path / "gptq" / name))
     return tmp_path / "gptq"

@@ -59,7 +59,7 @@ def quantize(model, settings, root):
     rows = torch.randint(3, 128, (8, 64)).tolist()
     peer.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in rows])
     peer.save(str(root / "theirs"))
-    return root / "theirs"
+    return root / "theirs", peer.model
 
 
 def reopen(path, backend=None):
@@ -88,7 +88,7 @@ def assert_same_codes(adopted, stored, names):
 @pytest.mark.parametrize("case", THEIRS)
 def test_we_open_and_adopt_what_it_quantizes(build, logits, tmp_path, case):
     family, changes, settings = THEIRS[case]
-    path = quantize(build(family, **changes), settings, tmp_path)
+    path, _ = quantize(build(family, **changes), settings, tmp_path)
     opened = logits(qbackends.load(path, backend="reference"))
     live = reopen(path, TORCH)
     names = foreign(live)
@@ -104,12 +104,12 @@ def test_we_open_and_adopt_what_it_quantizes(build, logits, tmp_path, case):
 
 def test_its_default_kernel_is_adopted_before_and_after_it_repacks(build, logits, tmp_path):
     settings = {"bits": 4, "group_size": 32, "desc_act": True, "sym": False}
-    path = quantize(build(attention_bias=True), settings, tmp_path)
+    path, fresh = quantize(build(attention_bias=True), settings, tmp_path)
     stored = qbackends.load(path, backend="reference")
     cold, warm = reopen(path), reopen(path)
     names, expected = foreign(cold), logits(warm)
     assert not torch.equal(*(m.get_submodule(names[0]).qweight.flatten()[:8] for m in (cold, warm)))
-    for live in (cold, warm):
+    for live in (fresh, cold, warm):
         qbackends.apply(live, backend="reference")
         assert gap(logits(live), expected) < 0.02
         assert_same_codes(live, stored, names)
@@ -118,7 +118,7 @@ def test_its_default_kernel_is_adopted_before_and_after_it_repacks(build, logits
 OURS = {
     "tied": ("llama", {"tie_word_embeddings": True}, "int4-g32", "gptq"),
     "neox": ("gpt_neox", {}, "int3-g32", "gptq"),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "head_dim": 16}, "int8", "gptq"),
+    "experts": ("qwen3_moe", EXPERTS | {"head_dim": 16}, "int8", "gptq"),
     "awq": ("qwen2", {}, "int4-g64", "awq"),
 }
 SAVE = """
