@@ -17,8 +17,17 @@ _USUAL = ("model", "pytorch_model")
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino).*"
 )
+_COMPANIONS = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer"
+    r"|(video_|pre)*processor_config|.+(?=\.(model|spm|tiktoken)$)|LICENSE|NOTICE).*"
+)
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file goes with the model: a tokenizer's, a processor's or a licence."""
+    return bool(_COMPANIONS.fullmatch(name)) and not name.endswith(".py")
 
 
 def locate(path: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, str | None]:
@@ -55,7 +64,7 @@ def _download(repo: str, revision: str | None, with_weights: bool = True) -> Pat
             names = [name for name in list_repo_files(repo, revision=revision) if "/" not in name]
         except Exception as error:
             return _cached(repo, revision, error)
-        small = [name for name in names if name.endswith((".json", ".txt", ".model", ".jinja"))]
+        small = [name for name in names if name.endswith(".json") or is_companion(name)]
         folder = _fetch(repo, revision, small or names[:1])
         if not with_weights:
             return folder
@@ -128,6 +137,11 @@ def _choose(folder: Path, names: Collection[str], base_name: str | None) -> list
         stem, suffix = os.path.splitext(_SHARD.sub(r"\1\4", name.removesuffix(_INDEX)))
         if suffix in SUFFIXES and not stem.startswith(".") and not _NOT_WEIGHTS.fullmatch(stem):
             sets[stem, suffix] = name
+    if not sets and "adapter_config.json" in names:
+        raise CheckpointError(
+            f"{folder} holds a PEFT adapter, not a model. Load its base model, then call "
+            "peft.PeftModel.from_pretrained."
+        )
     if not sets:
         raise CheckpointError(f"{folder} holds no weights: no {', '.join(SUFFIXES)} file.")
     stems = {stem for stem, _ in sets}

@@ -241,7 +241,8 @@ class Layout:
         if missing:
             problems.append(
                 f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "
-                f"{model} needs it. Fetch the checkpoint again, or check its config."
+                f"{model} needs it. Check the config and the model class, or fetch the checkpoint "
+                "again. For a new task head, use from_pretrained with a QuantConfig."
             )
         if surplus:
             entries = self.entries(surplus)

@@ -59,7 +59,7 @@ def load(
     """
     selector, device = Selector.of(backend), parse_device(device)
     dtype = parse_dtype(dtype, device)
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     checkpoint = Checkpoint(path, config=config, revision=revision, ignore=ignore)
     options = {"tokenizer": tokenizer}
     return assemble(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -18,15 +17,12 @@ from ..interface import LayerSpec
 from ..scheme import Scheme
 from ..selection import Selector
 from . import native, portability, restoring, saving
+from .folder import is_companion
 from .loading import assemble
 from .source import Source
 from .stored import Checkpoint
 
 _CPU = torch.device("cpu")
-_COMPANIONS = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer"
-    r"|(video_|pre)*processor_config|.+(?=\.(model|spm|tiktoken)$)|LICENSE|NOTICE).*"
-)
 
 
 def quantize(
@@ -112,5 +108,5 @@ def _try_scheme(layout: Format, scheme: Scheme) -> None:
 
 def _copy_companions(source: Path, target: Path) -> None:
     for file in source.iterdir():
-        if file.is_file() and _COMPANIONS.fullmatch(file.name) and file.suffix != ".py":
+        if file.is_file() and is_companion(file.name):
             shutil.copyfile(file, target / file.name)

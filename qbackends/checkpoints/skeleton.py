@@ -122,7 +122,7 @@ def choose_class(config: Any, wanted: type | None) -> Any:
             return found[0] if isinstance(found, tuple) else found
     raise UsageError(
         f"No model class of {wanted or 'transformers'} takes a {type(config).__name__}. "
-        "Pass a transformers model class as model_class=."
+        "Pass a transformers model class as model=."
     )
 
 

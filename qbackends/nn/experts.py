@@ -88,14 +88,26 @@ class Experts(Derived):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, hidden], and each token's experts and their weights, both [tokens, k]."""
         wide = torch.promote_types(hidden_states.dtype, torch.float32)
-        total = torch.zeros_like(hidden_states, dtype=wide)
-        tracing = torch.compiler.is_compiling()
-        for index in range(self._count) if tracing else top_k_index.unique().tolist():
-            if index >= self._count:  # transformers' mark for "no expert here"
-                continue
+        if torch.compiler.is_compiling() or not top_k_index.numel():
+            return self._traceable(hidden_states, top_k_index, top_k_weights.to(wide))
+        count, k = top_k_index.shape
+        experts, order = top_k_index.flatten().sort(stable=True)
+        chosen, sizes = experts.unique_consecutive(return_counts=True)
+        parts = hidden_states.index_select(0, order // k).split(sizes.tolist())
+        results = [  # an index past the end is transformers' mark for "no expert here"
+            (self._expert(index, x) if index < self._count else torch.zeros_like(x)).to(wide)
+            for index, x in zip(chosen.tolist(), parts, strict=True)
+        ]
+        y = torch.cat(results).index_select(0, order.argsort()).view(count, k, -1)
+        return (y * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+
+    def _traceable(self, hidden_states: Tensor, top_k_index: Tensor, weights: Tensor) -> Tensor:
+        """Visits every expert, so that the graph does not depend on the routing."""
+        total = torch.zeros_like(hidden_states, dtype=weights.dtype)
+        for index in range(self._count):
             tokens, slots = torch.where(top_k_index == index)
             y = self._expert(index, hidden_states[tokens])
-            total.index_add_(0, tokens, y.to(wide) * top_k_weights[tokens, slots, None].to(wide))
+            total.index_add_(0, tokens, y.to(weights.dtype) * weights[tokens, slots, None])
         return total.to(hidden_states.dtype)
 
     def _expert(self: Any, index: int, x: Tensor) -> Tensor:
