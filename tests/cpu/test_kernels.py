@@ -98,6 +98,17 @@ def test_int4_holds_one_copy_of_at_most_4_6_bits_a_weight():
     assert 4 < sum(t.untyped_storage().nbytes() for t in held) * 8 / (1024 * 256) <= 4.6
 
 
+def test_a_weight_on_huge_pages_has_its_exact_size_and_can_be_shared_and_traced():
+    layer = qbackends.Linear(build("int8", 2048, 1100)[1], backend="cpu")
+    x, packed = torch.randn(1, 2048), layer.kernel.packed
+    y = layer(x)
+    assert tolerance.mismatch(y, *tolerance.expected(x, layer.unpack(), 8)) is None
+    assert packed.untyped_storage().nbytes() == packed.nbytes > 2 << 20
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), y)
+    assert torch.equal(layer.share_memory()(x), y)
+    assert packed.is_shared()
+
+
 @pytest.mark.parametrize(
     "x",
     [

@@ -4,10 +4,6 @@
 
 #include "qb.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 /* The instruction sets that this machine runs. Written once, at import. */
 static const qb_isa *usable[8];
 static int64_t usable_count;
@@ -92,12 +88,6 @@ static PyObject *pack_codes(PyObject *module, PyObject *const *args, Py_ssize_t 
     uint8_t *data = (uint8_t *)weight.data;
     const size_t size = (size_t)(weight.panels * weight.panel_bytes);
     Py_BEGIN_ALLOW_THREADS;
-#ifdef MADV_HUGEPAGE
-    /* Before the first write, which is when the kernel picks a page size. Only a hint. */
-    const uintptr_t huge = 2 << 20, first = ((uintptr_t)data + huge - 1) & -huge;
-    const uintptr_t last = ((uintptr_t)data + size) & -huge;
-    if (first < last) madvise((void *)first, last - first, MADV_HUGEPAGE);
-#endif
     if (size) memset(data, 0, size);
     qb_pack_codes(&weight, data, address(packed));
     Py_END_ALLOW_THREADS;

@@ -9,8 +9,9 @@
 
 #include "qb.h"
 
-/* Weight bytes times rows that take less time than calling on a pool that spins, or one asleep. */
-enum { SPINNING_BYTES = 48 << 10, ASLEEP_BYTES = 1 << 20 };
+/* Weight bytes times rows that take less time than a change of turn, than calling on a pool that
+ * spins, and than waking one. */
+enum { TURN_BYTES = 48 << 10, SPINNING_BYTES = 224 << 10, ASLEEP_BYTES = 1 << 20 };
 
 /* The entry point that gcc's, LLVM's and Intel's OpenMP libraries all export. */
 typedef void launcher(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
@@ -68,7 +69,7 @@ const char *qb_find_threads(void) {
  * whenever a team changes size. */
 qb_team qb_claim_threads(int wanted, double work) {
     qb_team team = {.threads = 1};
-    if (launch && wanted > 1 && !forked && work > SPINNING_BYTES) {
+    if (launch && wanted > 1 && !forked && work > TURN_BYTES) {
         if (!pthread_getspecific(has_pool) && !pthread_setspecific(has_pool, &pools))
             atomic_fetch_add(&pools, 1);
         /* Where two teams fit, at two processors a core, callers run side by side instead. */
@@ -76,7 +77,7 @@ qb_team qb_claim_threads(int wanted, double work) {
         /* OpenMP stops spinning once its pools together outnumber the processors. */
         const bool asleep = 1 + (int64_t)atomic_load(&pools) * (wanted - 1) > processors;
         int none = 0;
-        if ((!asleep || work > ASLEEP_BYTES) &&
+        if (work > (asleep ? ASLEEP_BYTES : SPINNING_BYTES) &&
             atomic_compare_exchange_strong(&busy, &none, wanted)) {
             team.threads = wanted;
             return team;

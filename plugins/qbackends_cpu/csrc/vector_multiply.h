@@ -264,7 +264,7 @@ INLINE void multiply_few(qb_kind kind, int bits, int rows, const qb_block *block
 /* A function for each case keeps the compiler's register allocation apart. */
 #define KERNEL(name, kind, bits, few)                                                              \
     static TARGET void name(qb_block *block, int64_t first, int64_t last) {                        \
-        table levels;                                                                              \
+        table levels = {0};                                                                        \
         if (kind == TABLE) levels = load_table(block->weight->shape.levels);                       \
         if (few)                                                                                   \
             multiply_few(kind, bits, few, block, first, last, &levels);                            \
