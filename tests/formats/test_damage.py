@@ -242,3 +242,9 @@ def test_fuzzed_files_load_right_or_are_refused(saved, logits, format, scheme, r
         for file, data in files.items():
             file.write_bytes(data)
     assert refused > rounds / 3
+
+
+def test_an_adapters_folder_is_named_as_one(tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / name).write_text("{}")
+    refusal(tmp_path, "PEFT adapter", ignore=None)
