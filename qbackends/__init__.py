@@ -32,10 +32,12 @@ __all__ = [
     "QuantLinear",
     "QuantWarning",
     "QuantWeight",
+    "Report",
     "Scheme",
     "UsageError",
     "WeightError",
     "apply",
+    "evaluate",
     "hookimpl",
     "load",
     "report",
@@ -48,7 +50,9 @@ _LAZY = {
     "QuantConfig": "integrations.transformers",  # not in __all__: it needs transformers
     "QuantLinear": "interface",
     "QuantWeight": "weight",
+    "Report": "reporting",
     "apply": "patching",
+    "evaluate": "evaluation",
     "load": "checkpoints.loading",
     "report": "reporting",
     "save": "checkpoints.saving",
@@ -57,11 +61,12 @@ _LAZY = {
 if TYPE_CHECKING:
     from .checkpoints.loading import load
     from .checkpoints.saving import save
+    from .evaluation import evaluate
     from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear
     from .nn.linear import Linear
     from .patching import apply
-    from .reporting import report
+    from .reporting import Report, report
     from .weight import QuantWeight
 else:
 

@@ -54,6 +54,10 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])
         if fault is not None:
             return f"for {rows} rows, {fault}"
+    if backend.rows is not QuantLinear.rows:  # a tied embedding reads every token through it
+        index = torch.tensor([spec.out_features - 1, 0, spec.out_features // 2], device=spec.device)
+        if not torch.allclose(kernel.rows(index), weight.select(index).dequantize(), 1e-6, 0):
+            return "rows() does not give the weight's rows"
     # Saving and fallback go through unpack, so a wrong one would lose the weight for good.
     del weight  # for a large head, one more copy here would be the peak of a whole load
     unpacked = kernel.unpack().blocks()

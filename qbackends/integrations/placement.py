@@ -61,7 +61,7 @@ def shard(model: Any, distributed_config: Any, mesh_manager: Any) -> None:
     for module, names in modules.items():
         if isinstance(module, Embedding):
             targets[module.head].tied.append(names)
-            surgery.replace(model, names, _untied(module))
+            surgery.replace(model, names, module._as_float())
     for target in targets.values():
         surgery.replace(model, target.names, target.module)
     model.maybe_distribute_model(model, distributed_config, mesh_manager)
@@ -76,11 +76,3 @@ def _empty(layer: Linear) -> nn.Linear:
     empty = nn.Linear(layer.in_features, layer.out_features, False, "meta", layer.spec.dtype)
     empty.bias = layer.bias
     return empty.train(layer.training)
-
-
-def _untied(embedding: Embedding) -> nn.Module:
-    untied = object.__new__(embedding._origin[1])
-    table = nn.Parameter(embedding.head.dequantize().to(embedding.head.spec.dtype), False)
-    vars(untied).update(vars(embedding), _parameters={**embedding._parameters, "weight": table})
-    del vars(untied)["head"]
-    return untied

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def mark(model: nn.Module) -> None:
             _drop_dead_ties(module)
             if not name.startswith(tuple(outer)):
                 outer.append(f"{name}." if name else "")
+                _own_config(model, module)
                 module.config.quantization_config = {
                     "quant_method": _METHOD,
                     "version": state.VERSION,
@@ -53,6 +55,16 @@ def mark(model: nn.Module) -> None:
                 if not isinstance(vars(module).get("hf_quantizer"), Quantizer):
                     for attribute in _LEFT_BY_OTHERS:
                         vars(module).pop(attribute, None)
+
+
+def _own_config(root: nn.Module, model: Any) -> None:
+    """Give ``model`` a config of its own, since a float model may have been built from the same."""
+    shared = model.config
+    if getattr(shared, "quantization_config", None) is None:
+        own = copy(shared)
+        for module in root.modules():
+            if vars(module).get("config") is shared:
+                vars(module)["config"] = own
 
 
 def _drop_dead_ties(model: Any) -> None:

@@ -11,9 +11,10 @@ from torch.compiler import is_compiling
 from . import state
 from .derived import Derived
 from .linear import Linear
+from .thawing import Thawing
 
 
-class Embedding(Derived):
+class Embedding(Thawing, Derived):
     """Mixed into an ``nn.Embedding`` or a subclass, whose own forward then reads the head's table.
 
     The head is not a child module, so that it has one place and one name in the model.
@@ -39,6 +40,13 @@ class Embedding(Derived):
             self.head.weight = value  # type: ignore[misc]
         else:
             super().__setattr__(name, value)
+
+    def _as_float(self) -> nn.Module:
+        untied = object.__new__(self._origin[1])
+        parameters = {**self._parameters, "weight": self.head._as_float().weight}
+        vars(untied).update(vars(self), _parameters=parameters)
+        del vars(untied)["head"]
+        return untied
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, tied to a head in {self.head.scheme}"

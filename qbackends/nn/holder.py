@@ -17,12 +17,13 @@ from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
 from ..weight import QuantWeight
 from . import layouts, offload, rewrite, state
+from .thawing import Thawing
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 H = TypeVar("H", bound="Holder")
 
 
-class Holder(nn.Linear):
+class Holder(Thawing, nn.Linear):
     """An ``nn.Linear`` whose weight is packed in a QuantLinear.
 
     The kernel is never edited: it is replaced in one assignment, and each call reads it once.
@@ -82,6 +83,13 @@ class Holder(nn.Linear):
         for rows, block in weight.blocks():
             values[rows] = block.dequantize()
         return values
+
+    def _as_float(self) -> nn.Module:
+        with torch.inference_mode(False):
+            layer = nn.Linear(self.in_features, self.out_features, False, "meta")
+            layer.weight = nn.Parameter(self.dequantize().to(self.spec.dtype))
+        layer.bias = self.bias
+        return layer.train(self.training)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Without the kernel: tools that split or wrap a model must see this layer as a leaf."""
@@ -189,11 +197,8 @@ class Holder(nn.Linear):
         if probe.is_cpu and probe.is_shared():
             for tensor in self.buffers():
                 tensor.share_memory_()
-        perm, self._buffers["perm"] = self.perm, None
-        try:
-            return super()._apply(fn, recurse=False)  # type: ignore[no-any-return, no-untyped-call]
-        finally:
-            self._buffers["perm"] = perm
+        nn.Module._apply(self, lambda t: t if t is self.perm else fn(t), recurse=False)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         fields: dict[str, Any] = nn.Module.__getstate__(self)
@@ -250,10 +255,14 @@ class Holder(nn.Linear):
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
 
     def _load_weight(self, entries: Mapping[str, Tensor], prefix: str, assign: bool) -> bool:
-        """Repack from a state dict, or requantize from a float one. False if it has neither."""
+        """Repack from a state dict, or round a float one. False if it has neither."""
         present = [name for name in state.KEYS if prefix + name in entries]
         if present == ["weight"] and entries[prefix + "weight"].is_floating_point():
-            self._requantize(entries[prefix + "weight"])
+            values = entries[prefix + "weight"]
+            # A layer that replaced a Conv1D has its `nf`, and float weights stored as [in, out].
+            values = values.T if "nf" in vars(self) and values.ndim == 2 else values
+            old = self.unpack()
+            self._place(rewrite.reloaded(old, values, layer_name(self._name)), self.spec.dtype)
         elif present:
             weight = state.read(entries, prefix)
             if (weight.out_features, weight.in_features) != (self.out_features, self.in_features):

@@ -23,15 +23,7 @@ def requantize(
     A change smaller than a step of the grid, such as a merged LoRA adapter, mostly rounds back to
     the old codes. ``runs`` says whether the layer's backends take a scheme.
     """
-    shape = [old.out_features, old.in_features]
-    if not isinstance(values, Tensor) or list(values.shape) != shape:
-        given = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise WeightError(
-            f"The weight of {what} is quantized as {shape}, and cannot become {given}. "
-            "Resize or replace a layer before qbackends.apply."
-        )
-    rtn.check_float(values, f"The new weight of {what}")
-    values = values.detach().to(old.device).clone()
+    values = _checked(old, values, what)
     change = _distance(old, values, dtype)
     if change == 0:
         return old
@@ -54,6 +46,24 @@ def requantize(
         stacklevel=2,
     )
     return new
+
+
+def reloaded(old: QuantWeight, values: Tensor, what: str) -> QuantWeight:
+    """Float weights from a state dict, rounded in ``old``'s scheme as ``apply`` would."""
+    values = _checked(old, values, what)
+    return old if _distance(old, values) == 0 else _rounded(values, old.scheme, old.perm)
+
+
+def _checked(old: QuantWeight, values: Tensor, what: str) -> Tensor:
+    shape = [old.out_features, old.in_features]
+    if not isinstance(values, Tensor) or list(values.shape) != shape:
+        given = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise WeightError(
+            f"The weight of {what} is quantized as {shape}, and cannot become {given}. "
+            "Resize or replace a layer before qbackends.apply."
+        )
+    rtn.check_float(values, f"The new weight of {what}")
+    return values.detach().to(old.device).clone()
 
 
 def _rounded(values: Tensor, scheme: Scheme, perm: Tensor | None) -> QuantWeight:

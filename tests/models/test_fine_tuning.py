@@ -86,3 +86,42 @@ def test_dora_and_kbit_preparation_work():
     model = peft.prepare_model_for_kbit_training(qbackends.apply(tiny().bfloat16()))
     expected = logits(model)
     assert distance(logits(lora(model, use_dora=True)), expected) < 0.01
+
+
+def test_a_task_head_is_trained_saved_and_reloaded(tmp_path):
+    def base():
+        torch.manual_seed(0)
+        config = transformers.RobertaConfig(
+            vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=2
+        )
+        return transformers.RobertaForSequenceClassification(config)
+
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"])
+    model, plain = (peft.get_peft_model(m, config) for m in (qbackends.apply(base()), base()))
+    assert trainable(model).keys() == trainable(plain).keys()
+    for parameter in trainable(model).values():
+        parameter.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path)
+    reloaded = peft.PeftModel.from_pretrained(qbackends.apply(base()), tmp_path)
+    assert torch.equal(logits(reloaded), logits(model.eval()))
+
+
+@pytest.mark.parametrize("names", [["lm_head", "embed_tokens"], ["lm_head"], ["embed_tokens"]])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tied_table_in_modules_to_save_is_trained(names, tmp_path):
+    settings = {"modules_to_save": names}
+    quantized = qbackends.apply(tiny(tie_word_embeddings=True), backend="reference")
+    expected = logits(quantized)
+    model, plain = (lora(m, **settings) for m in (quantized, tiny(tie_word_embeddings=True)))
+    assert distance(logits(model), expected) < 1e-5
+    assert trainable(model).keys() == trainable(plain).keys()
+    loss(model).backward()
+    assert all(p.grad.any() for name, p in trainable(model).items() if "lora" not in name)
+    torch.optim.SGD(trainable(model).values(), 0.1).step()
+    merged = model.merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert distance(logits(qbackends.load(tmp_path, backend="reference")), logits(merged)) < 1e-5
+
+
+def trainable(model):
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
