@@ -75,7 +75,8 @@ def apply(
     moves = [] if backend is None else done
     with sharded.together(is_sharded):
         selectors = choose_backends([*adopted, *plan.targets, *moves], selector)
-    _warn_if_idle([*done, *adopted], plan, scheme, calibration is not None)
+    asked = {False: scheme, True: None if head is _HEAD else head}
+    _warn_if_idle([*done, *adopted], plan, asked, calibration is not None)
 
     # Until the first layer is quantized, the experts' stand-ins can be taken back.
     undo = [(names, model.get_submodule(names[0])) for names, _ in plan.experts]
@@ -151,16 +152,25 @@ def _quantized(model: nn.Module) -> list[Target]:
     ]
 
 
-def _warn_if_idle(done: list[Target], plan: Plan, scheme: SchemeRequest, calibrated: bool) -> None:
-    """Say so if the call will not do what it seems to ask."""
-    body = [target.spec for target in done if not target.is_head]
-    differs = isinstance(scheme, str | Scheme) and any(
-        spec.scheme != Scheme.parse(scheme, spec.in_features) for spec in body
-    )
+def _warn_if_idle(
+    done: list[Target], plan: Plan, asked: dict[bool, SchemeRequest], calibrated: bool
+) -> None:
+    """Say so if the call will not do what it seems to ask. ``asked`` is by ``is_head``."""
+
+    def differs(target: Target) -> bool:
+        wanted, spec = asked[target.is_head], target.spec
+        if (
+            isinstance(wanted, str | Scheme)
+            and Scheme.parse(wanted, spec.in_features) != spec.scheme
+        ):
+            return True
+        return calibrated and not target.is_head
+
+    kept = [target.spec for target in done if differs(target)]
     if not done and not plan.targets:
         message = "No layer was quantized. qbackends.report(model) says why each stayed float."
-    elif differs or (body and calibrated):
-        schemes = ", ".join(sorted({str(spec.scheme) for spec in body}))
+    elif kept:
+        schemes = ", ".join(sorted({str(spec.scheme) for spec in kept}))
         message = (
             f"Layers that are already quantized stay as they are ({schemes}), since rounding twice "
             "would add error. To quantize them differently, start again from the float model."

@@ -24,7 +24,7 @@ def build(family: str, width: int = 64, layers: int = 2, seed: int = 0) -> Any:
     try:
         import transformers
     except ImportError:
-        raise Skip("it needs transformers: pip install 'qbackends[conformance]'") from None
+        raise Skip("it needs transformers: pip install transformers") from None
     sizes: dict[str, Any] = {"hidden_size": width, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": 4, "vocab_size": 4 * width, "initializer_range": width**-0.5}
     sizes |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}

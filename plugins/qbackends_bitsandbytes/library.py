@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_REMEDY = "run: pip install --upgrade 'qbackends[bitsandbytes]'"
+_REMEDY = "run: pip install 'bitsandbytes>=0.50'"
 _CPU_BLOCK = 1 << 20
 
 

@@ -22,7 +22,7 @@ from .tiles import Card
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CAPABILITY = (7, 0)
-_INSTALL = "run `pip install 'qbackends[triton]'` (Linux only)"
+_INSTALL = "run `pip install 'triton>=3.6'` (Linux only)"
 
 
 def interpreting() -> bool:

@@ -38,7 +38,7 @@ def conformance(
     if missing := [name for name in ("hypothesis", "psutil") if find_spec(name) is None]:
         raise UsageError(
             f"The conformance suite needs {' and '.join(missing)}. "
-            "Run: pip install 'qbackends[conformance]'"
+            f"Run: pip install {' '.join(missing)}"
         )
     from qbackends_conformance import report
     from qbackends_conformance.results import Options, Run

@@ -84,7 +84,7 @@ def _drop_dead_ties(model: Any) -> None:
 
 @register_quantization_config(_METHOD)
 class QuantConfig(QuantizationConfigMixin):
-    """For ``from_pretrained(..., quantization_config=)``. The arguments are those of ``apply``."""
+    """For ``from_pretrained(..., quantization_config=)``: ``apply``'s arguments, but for data."""
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ class Holder(Thawing, nn.Linear):
     kernel: QuantLinear
     perm: Tensor | None
     _tied = False
+    _rewritten = False
 
     def __init__(
         self,
@@ -174,8 +175,17 @@ class Holder(Thawing, nn.Linear):
             return False
 
         new = rewrite.requantize(old, values, spec.dtype, layer_name(self._name), runs)
-        if new is not old:
-            self._place(new, spec.dtype)
+        if new is old:
+            return
+        if self._rewritten:
+            warnings.warn(
+                "A quantized weight has been changed again. Each change rounds it anew, so undoing "
+                "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
+                QuantWarning,
+                stacklevel=2,
+            )
+        self._place(new, spec.dtype)
+        self._rewritten = True
 
     def _snapshot(self: H) -> H:
         """A layer that keeps today's weight, whatever happens to this one."""

@@ -28,7 +28,7 @@ def requantize(
     if change == 0:
         return old
     new = _rounded(values, old.scheme, old.perm)
-    if _distance(new, values) <= change / 2:
+    if _distance(new, values) <= change / 4:
         return new
     wider = next((scheme for scheme in _WIDER if runs(scheme)), old.scheme)
     if wider != old.scheme:

@@ -140,4 +140,4 @@ qbackends.Linear.from_float(linear, backend="bitsandbytes")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "BackendError" in done.stderr
-    assert "pip install --upgrade 'qbackends[bitsandbytes]'" in done.stderr
+    assert "pip install 'bitsandbytes>=0.50'" in done.stderr

@@ -78,3 +78,9 @@ def test_pickles_name_only_what_later_releases_keep():
         "qbackends.nn.linear.Linear",
         "qbackends.selection._restore",
     }
+
+
+def test_another_scheme_for_a_quantized_head_gets_a_warning():
+    model = qbackends.apply(tiny(), "int4")
+    with pytest.warns(qbackends.QuantWarning, match=r"stay as they are \(int8\)"):
+        qbackends.apply(model, "int4", head="int4")

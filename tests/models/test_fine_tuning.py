@@ -125,3 +125,10 @@ def test_a_tied_table_in_modules_to_save_is_trained(names, tmp_path):
 
 def trainable(model):
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def test_unmerging_is_never_silent():
+    model = lora(qbackends.apply(tiny(), "int4"), init_lora_weights=False, lora_alpha=64)
+    model.merge_adapter()
+    with pytest.warns(qbackends.QuantWarning, match="does not restore it"):
+        model.unmerge_adapter()

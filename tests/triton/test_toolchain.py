@@ -59,7 +59,7 @@ def test_missing_headers_are_named(monkeypatch, tmp_path):
 
 def test_a_triton_that_will_not_import_is_named_and_the_next_backend_serves(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert "pip install 'qbackends[triton]'" in decline(device="cuda")
+    assert "pip install 'triton>=3.6'" in decline(device="cuda")
     assert "Triton does not import" in TritonLinear.describe()
     assert TritonLinear.compile_targets() == ()
     monkeypatch.setenv("TRITON_INTERPRET", "1")
