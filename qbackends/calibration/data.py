@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CalibrationError
-from . import files, text
+from . import files, records, text
 from .batches import Batch
 from .inputs import Inputs, as_tensor
 
 LENGTH = 512
+_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".parquet")
 
 
 def samples(
@@ -35,19 +36,21 @@ def samples(
         )
     length = length or min(LENGTH, inputs.positions or LENGTH)
     reader = _Reader(inputs, text.Packer(model, tokenizer, length, windows))
-    is_file = _names_a_file(data)
+    given, is_file = data, _names_a_file(data)
     source = f"'{data}'" if is_file else "The data"
     if is_file:
         data = files.records(Path(data))
     elif isinstance(data, Mapping) and all(hasattr(v, "column_names") for v in data.values()):
         data = data["train"] if "train" in data else list(data.values())  # a DatasetDict
+    elif isinstance(data, list | tuple) and data and all(map(_is_listed_file, data)):
+        data, is_file = [Path(name) for name in data], True
     elif isinstance(data, tuple):
         data = list(data)  # only a tuple within the data is a call's arguments
     reader.is_corpus = is_file or hasattr(data, "column_names")
     try:
         found = [*reader.read(data), *reader.windows(reader.packer.finish())]
     except CalibrationError as error:
-        if not is_file or source in str(error):
+        if not _names_a_file(given) or source in str(error):
             raise
         raise CalibrationError(f"In {source}: {error}") from error
     if not found:
@@ -65,8 +68,15 @@ def _names_a_file(data: Any) -> bool:
     if "\n" in data or not data.strip():
         return False
     suffix = os.path.splitext(data)[1][1:]
-    path_like = len(data) < 256 and (" " not in data or suffix.isalnum())
+    path_like = len(data) < 256 and (" " not in data or suffix.isalnum() or os.sep in data)
     return path_like or os.path.exists(data)
+
+
+def _is_listed_file(item: Any) -> bool:
+    """Among several strings, a single word is text too, so a path needs more evidence."""
+    if not isinstance(item, str) or not _names_a_file(item):
+        return isinstance(item, os.PathLike)
+    return item.lower().endswith(_SUFFIXES) or os.path.isfile(item)
 
 
 class _Reader:
@@ -97,13 +107,13 @@ class _Reader:
             yield from self.read(files.records(Path(item)))
         elif hasattr(item, "iterrows"):  # a pandas DataFrame
             yield from self.read(row.dropna().to_dict() for _, row in item.iterrows())
-        elif chat := text.as_chat(item):
+        elif chat := records.as_chat(item):
             yield from self.windows(self.packer.add_chat(chat))
         elif isinstance(item, Mapping):
             if self.inputs.takes(item):
                 yield from self._counted(self.inputs.of_record(item))
             else:
-                yield from self.read(text.in_record(item))
+                yield from self.read(records.content(item))
         elif isinstance(item, tuple) and _holds_tensors(item):
             yield from self._counted(self.inputs.of_tuple(item))
         elif not _holds_tensors(item) and (tensor := as_tensor(item)) is not None:

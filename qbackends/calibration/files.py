@@ -10,6 +10,7 @@ import io
 import json
 import lzma
 import re
+import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ _MARKS = {
 }
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]|(?:#|//|```).*)*")
 _JSON = json.JSONDecoder(strict=False)
+_FIELD_LIMIT = threading.Lock()
 
 
 def records(path: Path) -> Iterator[Any]:
@@ -124,14 +126,30 @@ def _values(text: str, path: Path) -> Iterator[Any]:
 def _rows(text: str, path: Path) -> Iterator[dict[str, str]]:
     text = re.sub(r"\A\n*(sep=.\n)?", "", text)  # a spreadsheet's note of the delimiter
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=True)
-    try:
-        for row in reader:
-            if None in row:
-                raise csv.Error("it has more fields than the header")
-            yield row
-    except csv.Error as error:
+    rows, fault = _table(text, delimiter, csv.QUOTE_MINIMAL)
+    if fault and delimiter == "\t":  # many writers of TSV quote nothing
+        plain, failed = _table(text, delimiter, csv.QUOTE_NONE)
+        rows, fault = (rows, fault) if failed else (plain, None)
+    yield from rows
+    if fault:
         raise CalibrationError(
-            f"Line {reader.line_num} of '{path}' is not CSV ({error}). Quote its fields, or save "
-            "the data as JSON Lines."
-        ) from None
+            f"'{path}' is not CSV ({fault}). Quote its fields, or save the data as JSON Lines."
+        )
+
+
+def _table(text: str, delimiter: str, quoting: Any) -> tuple[list[dict[str, str]], str | None]:
+    """The rows up to the first fault, and what that is."""
+    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    rows = []
+    with _FIELD_LIMIT:  # the limit belongs to the process, and a document can exceed it
+        limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+        try:
+            for row in reader:
+                if None in row:
+                    raise csv.Error("it has more fields than the header")
+                rows.append(row)
+        except csv.Error as error:
+            return rows, f"line {reader.reader.line_num}: {error}"
+        finally:
+            csv.field_size_limit(limit)
+    return rows, None

@@ -3,74 +3,16 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from ..errors import CalibrationError, describe
+from .records import Chat
 
-Chat = list[dict[str, Any]]
-
-_CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "chosen")
-_TEXT_FIELDS = ("text", "content", "document", "article", "body", "sentence", "code")
-_TURN_FIELDS = (
-    *("system", "instruction", "context", "prompt", "question", "input"),
-    *("output", "response", "completion", "answer"),
-)
-_LABELS = {"id", "idx", "index", "label", "meta", "metadata", "source", "timestamp", "url", ""}
-_ROLES = {"human": "user", "gpt": "assistant"}
 _CHARACTERS_A_TOKEN = 16  # generous: what is tokenized at first of a long document
-
-
-def as_chat(value: Any) -> Chat | None:
-    """A list of messages, in OpenAI's or ShareGPT's spelling, as role and content."""
-    if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
-        return None
-    messages = [_plain_keys(message) for message in value]
-    has_roles = all(message.keys() & {"role", "from"} for message in messages)
-    if not has_roles or not any(message.keys() & {"content", "value"} for message in messages):
-        return None
-    chat = []
-    for message in messages:
-        role = str(message.get("role") or message.get("from")).strip().lower()
-        content = message.get("content") or message.get("value") or ""
-        if isinstance(content, list):
-            content = "".join(p if isinstance(p, str) else p.get("text") or "" for p in content)
-        chat.append({"role": _ROLES.get(role, role), "content": str(content)})
-    return chat
-
-
-def in_record(record: Mapping[Any, Any]) -> Any:
-    """What a record with no token ids holds: a text, a chat or a list of more records."""
-    fields = {key: value for key, value in _plain_keys(record).items() if key not in _LABELS}
-    for name in (*_CHAT_FIELDS, *_TEXT_FIELDS):
-        if isinstance(fields.get(name), list | str if name in _TEXT_FIELDS else list):
-            return fields[name]
-    turns = [fields[name] for name in _TURN_FIELDS if fields.get(name)]
-    if turns and all(isinstance(turn, str) for turn in turns):
-        return "\n\n".join(turns)
-    if turns and all(map(as_chat, turns)):
-        return [message for turn in turns for message in turn]
-    if not any(fields.values()) or (fields.keys() & {*_CHAT_FIELDS, *_TEXT_FIELDS} and not turns):
-        return ""
-    values = list(fields.values())
-    if len(values) == 1 and isinstance(values[0], Mapping):
-        return values[0]
-    found: list[Any] = [
-        v for v in values if isinstance(v, list) and v and isinstance(v[0], Mapping)
-    ] or [value for value in values if isinstance(value, str | list)]
-    if len(found) != 1:
-        raise CalibrationError(
-            f"It is not clear where the text is in a record with the fields "
-            f"{reprlib.repr(list(record))}. Name that field 'text', or 'messages' for a chat."
-        )
-    return found[0]
-
-
-def _plain_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in record.items()}
 
 
 class Packer:

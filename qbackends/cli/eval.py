@@ -21,8 +21,14 @@ def evaluate(
     calibration: Annotated[
         str | None, typer.Option(help="With --scheme: a file of other text, or 'self'.")
     ] = None,
-    head: Annotated[str, typer.Option(help="With --scheme: the head's, or 'none'.")] = "int8",
-    backend: Annotated[str | None, typer.Option(help="The backend to run on.")] = None,
+    head: Annotated[
+        str | None,
+        typer.Option(help="With --scheme: the output layer's, or 'float'.", show_default="int8"),
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(help="Use only this one. Repeat it for an order of preference."),
+    ] = None,
     samples: Annotated[int, typer.Option(min=0, help="Windows to score; 0 for all.")] = 16,
     length: Annotated[
         int | None, typer.Option(min=2, help="Tokens in a window.", show_default="512")
@@ -37,8 +43,8 @@ def evaluate(
     from ..checkpoints.loading import load
     from ..nn.linear import Linear
 
-    if calibration is not None and scheme is None:
-        raise UsageError("--calibration needs a scheme to calibrate for. Add --scheme int4.")
+    if (calibration is not None or head is not None) and scheme is None:
+        raise UsageError("--calibration and --head are for quantizing. Add --scheme int4.")
     if calibration is not None and Path(calibration).resolve() == data.resolve():
         raise UsageError("Scoring the calibration text would flatter it. Give --data other text.")
     place: dict[str, Any] = {"dtype": dtype, "device": device}
@@ -51,9 +57,10 @@ def evaluate(
         # Bad data should not wait for calibration to end.
         evaluation.read_windows(original, data, None, samples or None, length)
     if scheme is not None:
-        kept = None if head.lower() == "none" else head
-        options = {"scheme": scheme, "calibration": calibration, "head": kept}
-    subject = load(model, backend=backend, **place, **options)
+        kept = None if head == "float" else head or "int8"
+        given = calibration if calibration in (None, "self") else Path(str(calibration))
+        options = {"scheme": scheme, "calibration": given, "head": kept}
+    subject = load(model, backend=backend or None, **place, **options)
     result = asdict(
         evaluation.evaluate(subject, data, original, samples=samples or None, length=length)
     )

@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import json
 import lzma
@@ -72,6 +73,49 @@ def test_text_in_every_form(read, tokenizer):
     assert read(padded) == tokenizer(DOCUMENTS).input_ids
 
 
+LONG = "A field of prose, under a name that nobody could know."
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"solution": "b", "question": "a", "level": "hard"}, "a\n\nb"),
+        ({"prompt": "a", "chosen": "b", "rejected": LONG}, "a\n\nb"),
+        ({"question": "a", "working": LONG, "hash": "f" * 64}, f"a\n\n{LONG}"),
+        ({"code": "en", "review": LONG}, f"en\n\n{LONG}"),
+        ({"text": "a", "summary": LONG}, "a"),
+        ({"text": "", "body": "b", "lang": "en"}, "b"),
+        ({"content": ["a", "b"], "lang": "en"}, "a\n\nb"),
+        ({"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": CHAT}, None),
+        ({"prompt": "Hi", "chosen": CHAT}, None),
+        ({"prompt": "Hi", "completion": CHAT[1:]}, None),
+        ({"messages": json.dumps(CHAT)}, None),
+        ({"messages": repr(CHAT)}, None),
+    ],
+)
+def test_no_prose_in_a_record_is_dropped(read, record, text):
+    assert read([record, {"text": None, "lang": "en"}]) == read([text or CHAT])
+
+
+def test_strings_that_name_files_are_not_text(read, tmp_path):
+    paths = [tmp_path / name for name in ("a.txt", "my notes", "c.txt")]
+    for path, text in zip(paths, DOCUMENTS, strict=True):
+        path.write_text(text, encoding="utf-8")
+    assert read(paths) == read([str(path) for path in paths]) == read(DOCUMENTS)
+    for missing in ("my data/absent", [str(paths[0]), "absent.txt"]):
+        with pytest.raises(CalibrationError, match="absent"):
+            read(missing)
+
+
+def test_tables_with_long_fields_or_bare_quotes(read, tmp_path):
+    (path := tmp_path / "long.csv").write_text("text\n" + "word " * 30_000)
+    limit = csv.field_size_limit()
+    assert read(path, windows=1) == read(["word " * 200], windows=1)
+    assert csv.field_size_limit() == limit
+    (path := tmp_path / "bare.tsv").write_text('id\ttext\n1\t"Go," she said.\n')
+    assert read(path) == read(['"Go," she said.'])
+
+
 def test_chats_go_through_the_template(read, tokenizer):
     shared_gpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     unanswered = [{"Role": " User", "content": "Hi"}, {"role": "assistant"}]
@@ -110,6 +154,7 @@ FILES = {
     "strings.jsonl": "\n".join(map(json.dumps, DOCUMENTS)).encode(),
     "array.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2).encode(),
     "wrapped.json": json.dumps({"version": "1", "data": [{"text": TEXT}]}).encode(),
+    "pandas.json": json.dumps({"text": dict(enumerate(DOCUMENTS)), "n": {0: 1}}).encode(),
     "sheet.csv": ('id;text\r\n1;"' + TEXT.replace('"', '""') + '"\r\n').encode(),
 }
 
@@ -140,6 +185,7 @@ def test_a_guessed_encoding_is_named(read, tokenizer, tmp_path):
         ("table.parquet", b"PAR1\x15\x00\x15\xdc\x00\x00", "not text"),
         ("cut.txt.gz", gzip.compress(TEXT.encode())[:-12], "cannot be read"),
         ("unclear.jsonl", b'{"left": "a", "right": "b"}', "'left', 'right'"),
+        ("ragged.csv", b"text\na\nb,c\n", "line 3"),
         ("ids.jsonl", b"[5, 6, 264]", "token id 264"),
     ],
 )

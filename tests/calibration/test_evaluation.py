@@ -6,9 +6,8 @@ import torch
 from typer.testing import CliRunner
 
 import qbackends
-from qbackends import UsageError
+from qbackends import UsageError, evaluate
 from qbackends.cli import app
-from qbackends.evaluation import evaluate
 
 TEXT = " ".join(str(n * n) for n in range(60))
 
@@ -80,6 +79,13 @@ def test_the_command_prints_a_table(run, folder):
     table = run(folder, "--scheme", "int4").stdout
     assert all(word in table for word in ("perplexity", "KL", "agreement", "model.layers."))
     assert "--scheme" in run(folder).stdout
+
+
+def test_the_command_takes_the_options_of_generate(run, folder):
+    backends = ["--backend", "triton", "--backend", "reference"]
+    result = run(folder, "--scheme", "int4", "--head", "float", *backends, "--layers", 99, "--json")
+    assert len(json.loads(result.stdout)["layers"]) == 3 * 7
+    assert isinstance(run(folder, "--head", "int4").exception, UsageError)
 
 
 def test_the_command_will_not_score_its_calibration_text(run, folder, tmp_path):
