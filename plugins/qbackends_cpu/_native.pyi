@@ -18,5 +18,6 @@ def matmul(
     x: int,
     y: int,
     threads: int,
+    turns: bool,
     /,
 ) -> None: ...

@@ -22,9 +22,11 @@ class CpuLinear(QuantLinear):
     priority = 100
     activation_bits = 8
     mixed_dtypes = True
-    settings = ("isa",)
+    settings = ("isa", "turns")
     isa: ClassVar[str] = "auto"
     """The instruction set: "auto" for the fastest, or one that ``variants`` lists."""
+    turns: ClassVar[int] = 1
+    """0 lets concurrent callers run side by side instead of taking turns."""
 
     rms_norm = staticmethod(fused.rms_norm)
     rotate = staticmethod(fused.rotate)
@@ -51,7 +53,8 @@ class CpuLinear(QuantLinear):
         del self.scales, self.zeros
         sizes = (weight.in_features, weight.out_features)
         self._layout = Layout(weight.scheme, *sizes, weight.scales.dtype)
-        self._call = (self._layout.to_bytes(), 0 if self.isa == "auto" else ISAS.index(self.isa))
+        isa = 0 if self.isa == "auto" else ISAS.index(self.isa)
+        self._call = (self._layout.to_bytes(), isa, bool(self.turns))
         self.packed = self._layout.pack(weight)
 
     def unpack(self) -> QuantWeight:
@@ -78,10 +81,10 @@ class CpuLinear(QuantLinear):
             x = x.resolve_neg().contiguous()
         size[-1] = layout.outputs
         y = x.new_empty(*size)  # torch reads loose integers twice as fast as a list
-        shape, isa = self._call
+        shape, isa, turns = self._call
         native.matmul(
             shape, panels.data_ptr(), panels.nbytes, isa,
-            dtype, x.numel() // layout.inputs, x.data_ptr(), y.data_ptr(), get_num_threads(),
+            dtype, x.numel() // layout.inputs, x.data_ptr(), y.data_ptr(), get_num_threads(), turns,
         )  # fmt: skip
         return y
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -53,7 +54,7 @@ def generate(
     checkpoint = Checkpoint(model)
     if scheme is None and checkpoint.format is None:
         scheme = "int8"
-    inputs, tokenizer = _encode(model, prompt, chat)
+    inputs, tokenizer = _encode(model, checkpoint.folder, prompt, chat)
     options: dict[str, Any] = {} if head is None else {"head": None if head == "float" else head}
     loaded = qbackends.load(
         model if os.path.exists(model) else checkpoint.folder,  # the hub has been asked once
@@ -75,11 +76,13 @@ def generate(
     console.print(_speed(inputs["input_ids"].shape[1], times), style="dim")
 
 
-def _encode(model: str, prompt: str, chat: bool) -> tuple[Any, Any]:
+def _encode(model: str, folder: Path, prompt: str, chat: bool) -> tuple[Any, Any]:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder if os.path.isfile(model) else model, trust_remote_code=False
+        )
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(

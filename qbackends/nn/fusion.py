@@ -10,7 +10,8 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from functools import update_wrapper
+from copy import deepcopy
+from functools import cache, update_wrapper
 from types import CellType, FunctionType
 from typing import Any
 
@@ -21,30 +22,46 @@ from ..interface import QuantLinear
 from . import recognition
 from .derived import Derived
 from .eager import is_plain
+from .recognition import Step
 
 Function = Callable[..., Any]
 _NO_STEPS = (QuantLinear.rms_norm, QuantLinear.rotate)
 
 
 class Fused(Derived):
-    """Mixed into a module's class. Each process that makes the class runs the trials again."""
+    """Mixed into a module's class. A copy stays fused; a pickle holds the module's own class."""
+
+    _steps: tuple[Step, Step]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_origin" in vars(cls):
-            original = cls._origin[1]
-            if (forward := _norm(original) or _attention(original)) is not None:
+            original, (rms_norm, rotate) = cls._origin[1], cls._steps
+            if (forward := _norm(original, rms_norm) or _attention(original, rotate)) is not None:
                 cls.forward = update_wrapper(forward, original.forward)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (self._origin[1],), super().__reduce_ex__(protocol)[2]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = {key: value for key, value in vars(self).items() if key != "_compiled_call_impl"}
+        vars(twin).update(deepcopy(state, memo))
+        return twin
 
 
 def fuse(model: nn.Module) -> None:
-    """Fuse what can be, in a model that runs on a backend with such steps.
+    """Fuse with the steps of the model's best backend that has any.
 
-    QBACKENDS_FUSE=0 turns this off.
+    If none has, or QBACKENDS_FUSE is 0, give each module its own class back.
     """
     kernels = {type(module) for module in model.modules() if isinstance(module, QuantLinear)}
-    steps = {(kernel.rms_norm, kernel.rotate) for kernel in kernels}
-    if os.environ.get("QBACKENDS_FUSE") == "0" or steps <= {_NO_STEPS}:
+    offers = ((k.rms_norm, k.rotate) for k in sorted(kernels, key=lambda k: (-k.priority, k.name)))
+    steps = next((offer for offer in offers if offer != _NO_STEPS), None)
+    for module in model.modules():
+        if isinstance(module, Fused) and "_origin" in vars(type(module)):
+            module.__class__ = module._origin[1]  # type: ignore[assignment]
+    if steps is None or os.environ.get("QBACKENDS_FUSE") == "0":
         return
     for module in model.modules():
         kind = type(module)
@@ -53,21 +70,26 @@ def fuse(model: nn.Module) -> None:
         if module is model or isinstance(module, Derived) or forward is None:
             continue
         if recognition.epsilon_name(forward) or _rotary_names(forward):
-            fused = Fused.combined_with(kind)
+            fused = _mixin(steps).combined_with(kind)
             if "forward" in vars(fused):
                 module.__class__ = fused
 
 
-def _norm(original: Any) -> Function | None:
+@cache
+def _mixin(steps: tuple[Step, Step]) -> type[Fused]:
+    return type("Fused", (Fused,), {"_steps": steps})
+
+
+def _norm(original: Any, step: Step) -> Function | None:
     known = original.forward
     epsilon = recognition.epsilon_name(known)
-    if epsilon is None or not (steps := recognition.norm_steps(known, epsilon)):
+    if epsilon is None or not (dtypes := recognition.norm_dtypes(step, known, epsilon)):
         return None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs:
             x, weight = args[0], self._parameters.get("weight")
-            if is_plain(x, weight) and original.forward is known and (step := steps.get(x.dtype)):
+            if is_plain(x, weight) and original.forward is known and x.dtype in dtypes:
                 y = step(x, weight, getattr(self, epsilon))
                 if y is not None:
                     return y
@@ -76,12 +98,12 @@ def _norm(original: Any) -> Function | None:
     return forward
 
 
-def _attention(original: Any) -> Function | None:
+def _attention(original: Any, step: Step) -> Function | None:
     """The class's own code, in which the name of its rotary function finds a faster one."""
     known = original.forward
     for name in _rotary_names(known):
         live = inspect.unwrap(known).__globals__
-        faster = _rotary(live, name)
+        faster = _rotary(live, name, step)
         if faster is not None and (quick := _rebound(known, _Scope(live, {name: faster}))):
             break
     else:
@@ -115,17 +137,17 @@ def _rotary_names(forward: Any) -> list[str]:
     return [n for n in names if recognition.rotary_helpers(_function(scope.get(n))) is not None]
 
 
-def _rotary(live: dict[str, Any], name: str) -> Function | None:
+def _rotary(live: dict[str, Any], name: str, step: Step) -> Function | None:
     known, function = live[name], _function(live[name])
     helpers = (recognition.rotary_helpers(function) or {}).items()
     theirs = function.__globals__.items()
-    if not (steps := recognition.rotary_steps(function)):
+    if not (dtypes := recognition.rotary_dtypes(step, function)):
         return None
 
     def rotary(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 4 and not kwargs and live[name] is known and helpers <= theirs:
             q, k, cos, sin = args
-            if is_plain(q, k, cos, sin) and (step := steps.get(q.dtype)):
+            if is_plain(q, k, cos, sin) and q.dtype in dtypes:
                 q, k = step(q, cos, sin), step(k, cos, sin)
                 if q is not None and k is not None:
                     return q, k

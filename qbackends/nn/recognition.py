@@ -15,8 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import registry
-
 Step = Callable[..., Tensor | None]
 _NORM_NAMES = {"torch", "dtype", "to", "type_as", "float", "float32", "pow", "mean", "rsqrt"}
 _ROTARY_NAMES = {"torch", "shape", "unsqueeze", "cat"}
@@ -45,23 +43,23 @@ def rotary_helpers(function: Any) -> dict[str, FunctionType] | None:
     return helpers if all(pure) else None
 
 
-def norm_steps(forward: Any, epsilon: str) -> dict[torch.dtype, Step]:
-    """For each dtype, a backend's ``rms_norm`` that equals ``forward``."""
+def norm_dtypes(step: Step, forward: Any, epsilon: str) -> set[torch.dtype]:
+    """The dtypes in which a backend's ``rms_norm`` equals ``forward``."""
 
-    def trials(step: Step, draw: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
+    def trials(draw: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
         for *shape, eps in ((9, 64, 1e-6), (2, 3, 2, 100, 0.5), (4, 5, 576, 1e-5), (9, 5000, 1e-3)):
             x, weight = draw(*shape), draw(shape[-1])
             result = step(x.clone(), weight, eps)
             yield result, forward(SimpleNamespace(weight=weight, **{epsilon: eps}), x)
             yield result, step(x, weight, eps)  # so `forward` left its input alone
 
-    return _proven("rms_norm", trials)
+    return _proven(trials)
 
 
-def rotary_steps(function: Any) -> dict[torch.dtype, Step]:
-    """For each dtype, a backend's ``rotate`` that equals ``function`` on both queries and keys."""
+def rotary_dtypes(step: Step, function: Any) -> set[torch.dtype]:
+    """The dtypes in which a backend's ``rotate`` equals ``function`` on both queries and keys."""
 
-    def trials(step: Step, draw: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
+    def trials(draw: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
         for batch, tables, length, width in ((1, 1, 1, 64), (2, 2, 5, 10), (3, 1, 4, 256)):
             q, k = (draw(batch, length, heads, width).transpose(1, 2) for heads in (6, 2))
             cos, sin = draw(tables, length, width), draw(tables, length, width)
@@ -70,11 +68,11 @@ def rotary_steps(function: Any) -> dict[torch.dtype, Step]:
             yield from zip(results, expected if type(expected) is tuple else (), strict=True)
             yield from zip(results, (step(q, cos, sin), step(k, cos, sin)), strict=True)
 
-    return _proven("rotate", trials)
+    return _proven(trials)
 
 
-def _proven(name: str, trials: Callable[..., Iterator[tuple[Any, Any]]]) -> dict[torch.dtype, Step]:
-    def passes(step: Step, dtype: torch.dtype) -> bool:
+def _proven(trials: Callable[..., Iterator[tuple[Any, Any]]]) -> set[torch.dtype]:
+    def passes(dtype: torch.dtype) -> bool:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
@@ -82,12 +80,11 @@ def _proven(name: str, trials: Callable[..., Iterator[tuple[Any, Any]]]) -> dict
 
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in trials(step, draw))
+                return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in trials(draw))
         except Exception:  # the backend passed, or the code is something else
             return False
 
-    steps = [getattr(backend, name) for backend in reversed(registry.automatic())]
-    return {dtype: step for step in steps for dtype in _DTYPES if passes(step, dtype)}
+    return set(filter(passes, _DTYPES))
 
 
 def _is_straight(function: Any, arguments: int) -> bool:

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.models.llama import modeling_llama as llama
 
 import qbackends
-from helpers import logits, tiny, token_ids
+from helpers import Minimal, logits, tiny, token_ids
 from qbackends.nn import fusion
 from qbackends_cpu import CpuLinear
 from qbackends_cpu.extension import native
@@ -90,7 +90,12 @@ def test_a_model_gives_the_same_logits_and_keeps_its_tree(family, steps, dtype):
     assert torch.equal(logits(model), logits(plain))
     assert repr(model) == repr(plain)
     assert list(model.state_dict()) == list(plain.state_dict())
-    restored = pickle.loads(pickle.dumps(model))
+    twin, saved = copy.deepcopy(model), pickle.dumps(model)
+    assert steps_taken(lambda: logits(twin)) == steps
+    assert b"Fused" not in saved
+    restored = pickle.loads(saved)
+    assert torch.equal(logits(restored), logits(model))
+    qbackends.apply(restored)
     assert steps_taken(lambda: logits(restored)) == steps
 
 
@@ -98,6 +103,22 @@ def test_the_reference_and_the_switch_leave_the_classes_alone(monkeypatch):
     assert type(qbackends.apply(tiny(), backend="reference").model.norm) is llama.LlamaRMSNorm
     monkeypatch.setenv("QBACKENDS_FUSE", "0")
     assert type(quantized().model.norm) is llama.LlamaRMSNorm
+
+
+def test_moving_to_a_backend_without_steps_unfuses():
+    model = qbackends.apply(quantized(), backend="reference")
+    assert type(model.model.norm) is llama.LlamaRMSNorm
+    assert steps_taken(lambda: logits(model)) == (0, 0)
+    qbackends.apply(model, backend="cpu")
+    assert steps_taken(lambda: logits(model)) == (5, 4)
+
+
+def test_steps_come_only_from_the_model_s_own_backend():
+    class Own(Minimal):
+        rotate = staticmethod(lambda *arguments: CpuLinear.rotate(*arguments))
+
+    model = qbackends.apply(tiny(), backend=Own)
+    assert steps_taken(lambda: logits(model)) == (0, 4)
 
 
 def test_code_that_only_looks_like_a_norm_is_left_alone():

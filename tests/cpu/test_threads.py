@@ -14,9 +14,9 @@ from helpers import run_python
 from qbackends_cpu.extension import native
 
 
-def layer(scheme="int4", inputs=512, outputs=1000):
+def layer(scheme="int4", inputs=512, outputs=1000, backend="cpu"):
     dense = torch.nn.Linear(inputs, outputs, bias=False)
-    return qbackends.Linear.from_float(dense, scheme, backend="cpu")
+    return qbackends.Linear.from_float(dense, scheme, backend=backend)
 
 
 @pytest.fixture
@@ -36,9 +36,11 @@ def test_any_number_of_threads_gives_the_same_bits(scheme, set_threads):
         assert all(torch.equal(linear(x), y) for x, y in zip(inputs, expected, strict=True))
 
 
-def test_concurrent_calls_equal_serial_ones(set_threads):
+@pytest.mark.parametrize("backend", ["cpu", "cpu:turns=0"])
+def test_concurrent_calls_equal_serial_ones(set_threads, backend):
     set_threads(2)
-    linear, inputs = layer(), [torch.randn(rows, 512) for rows in (1, 2, 3, 13, 29, 40)] * 20
+    linear = layer(backend=backend)
+    inputs = [torch.randn(rows, 512) for rows in (1, 2, 3, 13, 29, 40)] * 20
     expected = [linear(x) for x in inputs]
     with ThreadPoolExecutor(8) as pool:
         assert all(map(torch.equal, pool.map(linear, inputs), expected))

@@ -22,7 +22,7 @@ static int64_t block_rows(int64_t rows, int64_t row_bytes) {
 }
 
 bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
-               const uint8_t *x, uint8_t *y, int threads) {
+               const uint8_t *x, uint8_t *y, int threads, bool turns) {
     const qb_shape *shape = &weight->shape;
     if (rows == 0 || shape->outputs == 0) return true;
     const int64_t row_bytes = prepared_row_bytes(weight);
@@ -33,7 +33,8 @@ bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64
     const int64_t panel_work = weight->panel_bytes * most;
     const int64_t together = most == 1 ? STREAMS : 1;
     const int64_t least = qb_ceil(RUN_BYTES, panel_work * together) * together;
-    const qb_team team = qb_claim_threads(threads, (double)panel_work * (double)weight->panels);
+    const double work = (double)panel_work * (double)weight->panels;
+    const qb_team team = qb_claim_threads(threads, turns, work);
     for (int64_t row = 0; row < rows; row += most) {
         block.rows = qb_min(most, rows - row);
         block.x = x + row * shape->inputs * qb_size(dtype);

@@ -46,7 +46,7 @@ static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, in
 static void *address(int64_t number) { return (void *)(uintptr_t)number; }
 
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    enum { ISA, DTYPE, ROWS, X, Y, THREADS, COUNT };
+    enum { ISA, DTYPE, ROWS, X, Y, THREADS, TURNS, COUNT };
     qb_weight weight;
     int64_t n[COUNT];
     bool done;
@@ -57,7 +57,7 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t give
         return refuse("the input has no memory");
     Py_BEGIN_ALLOW_THREADS;
     done = qb_matmul(usable[n[ISA]], &weight, (qb_dtype)n[DTYPE], n[ROWS], address(n[X]),
-                     address(n[Y]), (int)qb_max(1, qb_min(n[THREADS], 4096)));
+                     address(n[Y]), (int)qb_max(1, qb_min(n[THREADS], 4096)), n[TURNS]);
     Py_END_ALLOW_THREADS;
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;

@@ -127,7 +127,7 @@ void qb_read_row(const qb_weight *weight, int64_t row, float *out);
 
 /* matmul.c: false if there is no memory for the scratch. */
 bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
-               const uint8_t *x, uint8_t *y, int threads);
+               const uint8_t *x, uint8_t *y, int threads, bool turns);
 
 /* threads.c */
 typedef struct {
@@ -136,14 +136,14 @@ typedef struct {
 } qb_team;
 
 const char *qb_find_threads(void);
-qb_team qb_claim_threads(int wanted, double work);
+qb_team qb_claim_threads(int wanted, bool turns, double work);
 void qb_release_threads(qb_team team);
 void qb_share(qb_work *work, qb_block *block, int64_t items, int64_t least, int threads);
 
 /* turns.c */
 void qb_take_turn(void);
 void qb_pause_turn(void);
-void qb_forget_turns(void);
+void qb_start_turns(void);
 
 /* portable.c, avx2.c, avxvnni.c, avx512.c, neon.c */
 qb_work qb_prepare_portable, qb_multiply_portable, qb_prepare_avx2, qb_multiply_avx2,

@@ -34,7 +34,7 @@ static _Thread_local bool forked;
 static void after_fork(void) {
     forked = true;
     atomic_store(&busy, 0);
-    qb_forget_turns();
+    qb_start_turns();
 }
 
 #ifdef _OPENMP
@@ -50,6 +50,7 @@ static void launch_linked(void (*body)(void *), void *argument, unsigned threads
 const char *qb_find_threads(void) {
     if (pthread_key_create(&has_pool, end_pool) || pthread_atfork(NULL, NULL, after_fork))
         return NULL;
+    qb_start_turns();
     processors = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef CPU_COUNT
     cpu_set_t allowed;
@@ -67,13 +68,13 @@ const char *qb_find_threads(void) {
 
 /* All the threads wanted, or only the caller's. Nothing between: OpenMP ends and restarts threads
  * whenever a team changes size. */
-qb_team qb_claim_threads(int wanted, double work) {
+qb_team qb_claim_threads(int wanted, bool turns, double work) {
     qb_team team = {.threads = 1};
     if (launch && wanted > 1 && !forked && work > TURN_BYTES) {
         if (!pthread_getspecific(has_pool) && !pthread_setspecific(has_pool, &pools))
             atomic_fetch_add(&pools, 1);
         /* Where two teams fit, at two processors a core, callers run side by side instead. */
-        if ((team.has_turn = 4 * wanted > processors)) qb_take_turn();
+        if ((team.has_turn = turns && 4 * wanted > processors)) qb_take_turn();
         /* OpenMP stops spinning once its pools together outnumber the processors. */
         const bool asleep = 1 + (int64_t)atomic_load(&pools) * (wanted - 1) > processors;
         int none = 0;

@@ -28,7 +28,7 @@ static struct {
     bool multiplying;
     int64_t began;
     int64_t tickets, served; /* waiters go in order of arrival */
-} turns = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+} turns;
 
 static int64_t now(void) {
     struct timespec time;
@@ -45,12 +45,14 @@ static int64_t patience(void) {
 }
 
 static void doze(int64_t nanoseconds) {
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    nanoseconds += until.tv_nsec;
-    until.tv_sec += nanoseconds / SECOND;
-    until.tv_nsec = nanoseconds % SECOND;
+#ifdef __APPLE__
+    const struct timespec span = {0, nanoseconds};
+    pthread_cond_timedwait_relative_np(&turns.changed, &turns.lock, &span);
+#else
+    const int64_t end = now() + nanoseconds;
+    const struct timespec until = {end / SECOND, end % SECOND};
     pthread_cond_timedwait(&turns.changed, &turns.lock, &until);
+#endif
 }
 
 void qb_take_turn(void) {
@@ -83,10 +85,16 @@ void qb_pause_turn(void) {
     pthread_mutex_unlock(&turns.lock);
 }
 
-/* For a forked child, in which the other callers do not exist. */
-void qb_forget_turns(void) {
+/* At import, and in a forked child, where the other callers do not exist. */
+void qb_start_turns(void) {
+    pthread_condattr_t settings;
+    pthread_condattr_init(&settings);
+#ifndef __APPLE__
+    pthread_condattr_setclock(&settings, CLOCK_MONOTONIC); /* the wall clock may step back */
+#endif
+    pthread_cond_init(&turns.changed, &settings);
+    pthread_condattr_destroy(&settings);
     pthread_mutex_init(&turns.lock, NULL);
-    pthread_cond_init(&turns.changed, NULL);
     turns.holder = NULL;
     turns.served = turns.tickets;
 }
