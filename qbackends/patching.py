@@ -108,6 +108,8 @@ def apply(
         surgery.keep_float(module, reason)
     for target in moves:
         cast(Linear, target.module)._reselect(selectors[target.name])
+    if moves:
+        fusion.fuse(model)
     return model
 
 
