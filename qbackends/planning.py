@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -160,8 +161,27 @@ def plan(
     return result
 
 
+def parse_head(word: str) -> Scheme | None:
+    """A command's ``--head``: a scheme, or "float"."""
+    if word.strip().lower() == "float":
+        return None
+    try:
+        return Scheme.parse(word)
+    except UsageError as error:
+        raise UsageError(f"{error} For a float head, pass --head float.") from None
+
+
 def _chooser(scheme: SchemeRequest) -> Callable[[str, nn.Module], Scheme | str | None]:
     if callable(scheme):
+        try:
+            inspect.signature(scheme).bind("name", None)
+        except TypeError:
+            raise UsageError(
+                "A scheme function takes a layer's name and the layer, as in "
+                "`lambda name, layer: 'int4' if 'mlp' in name else 'int8'`."
+            ) from None
+        except ValueError:  # a built-in with no signature
+            pass
         return scheme
     fixed = "int8" if scheme is None else scheme
     Scheme.parse(fixed)

@@ -8,22 +8,32 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from .folder import TEMPLATES
 
 _OLD_CHECKPOINT = re.compile(
     r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
     r"|gptq_model.*\.(safetensors|bin|pth?)(\.index\.json)?"  # `load` would prefer these to ours
     r"|(quantize_|quant_|generation_)?config\.json"
 )
+# Only the names that transformers reads, since whatever matches may be deleted.
+TOKENIZER = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|normalizer|tekken)\.json"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|(source|target)\.spm"
+    rf"|(vocab|merges)\.txt|chat_template\.(jinja|json)|{TEMPLATES}"
+)
+_PROCESSOR = re.compile(r"(pre|video_pre)?processor_config\.json")
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder whose files, if the block ends well, become the checkpoint in ``folder``.
 
-    An older checkpoint's weights and settings go. Every other file in ``folder`` stays.
+    An older checkpoint's weights and settings go, and its tokenizer or processor if the new one
+    brings its own. Every other file in ``folder`` stays.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -54,13 +64,21 @@ def replacing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
+    """What must leave ``folder`` when ``names`` arrive. Readers would blend two tokenizers."""
+    kinds = [kind for kind in (TOKENIZER, _PROCESSOR) if any(map(kind.fullmatch, names))]
+    return [
+        old
+        for old in folder.iterdir()
+        if old.name in names or any(kind.fullmatch(old.name) for kind in (_OLD_CHECKPOINT, *kinds))
+    ]
+
+
 def _swap(stage: Path, folder: Path) -> bool:
     """Exchange the folders in one system call. False where the system cannot."""
     try:
-        for old in folder.iterdir():
+        for old in {*folder.iterdir()} - {*_superseded(folder, os.listdir(stage))}:
             new = stage / old.name
-            if _OLD_CHECKPOINT.fullmatch(old.name) or new.exists():
-                continue
             if old.is_dir() and not old.is_symlink():
                 shutil.copytree(old, new, symlinks=True, copy_function=os.link)
             else:
@@ -76,8 +94,7 @@ def _swap(stage: Path, folder: Path) -> bool:
 
 def _move_in(files: list[Path], folder: Path) -> None:
     """A few renames. The config goes first and comes last, so that a mixture never opens."""
-    names = {file.name for file in files}
-    old = [f for f in folder.iterdir() if f.name in names or _OLD_CHECKPOINT.fullmatch(f.name)]
+    old = _superseded(folder, {file.name for file in files})
     previous = folder / f".previous-{uuid.uuid4().hex[:12]}"
     moves = [(f, previous / f.name) for f in sorted(old, key=lambda f: f.name != "config.json")]
     moves += [(f, folder / f.name) for f in sorted(files, key=lambda f: f.name == "config.json")]

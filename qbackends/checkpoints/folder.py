@@ -12,15 +12,18 @@ from .files import Entry, open_tensors
 from .jsonfile import read_json
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+ADAPTER = "adapter_config.json"
 _INDEX = ".index.json"
 _USUAL = ("model", "pytorch_model")
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino).*"
 )
 _COMPANIONS = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer"
+    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer|tekken"
     r"|(video_|pre)*processor_config|.+(?=\.(model|spm|tiktoken)$)|LICENSE|NOTICE).*"
 )
+TEMPLATES = "additional_chat_templates"
+"""The subfolder of a tokenizer's named chat templates."""
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -61,10 +64,12 @@ def _download(repo: str, revision: str | None, with_weights: bool = True) -> Pat
 
     try:
         try:
-            names = [name for name in list_repo_files(repo, revision=revision) if "/" not in name]
+            files = list_repo_files(repo, revision=revision)
         except Exception as error:
             return _cached(repo, revision, error)
+        names = [name for name in files if "/" not in name]
         small = [name for name in names if name.endswith(".json") or is_companion(name)]
+        small += [name for name in files if name.startswith(f"{TEMPLATES}/")]
         folder = _fetch(repo, revision, small or names[:1])
         if not with_weights:
             return folder
@@ -137,7 +142,7 @@ def _choose(folder: Path, names: Collection[str], base_name: str | None) -> list
         stem, suffix = os.path.splitext(_SHARD.sub(r"\1\4", name.removesuffix(_INDEX)))
         if suffix in SUFFIXES and not stem.startswith(".") and not _NOT_WEIGHTS.fullmatch(stem):
             sets[stem, suffix] = name
-    if not sets and "adapter_config.json" in names:
+    if not sets and ADAPTER in names:
         raise CheckpointError(
             f"{folder} holds a PEFT adapter, not a model. Load its base model, then call "
             "peft.PeftModel.from_pretrained."

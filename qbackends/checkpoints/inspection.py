@@ -66,8 +66,10 @@ def examine(checkpoint: Checkpoint) -> Findings:
     for entry in track(checkpoint.floats.values(), "Checking", "tensor"):
         kind = str(entry.dtype).removeprefix("torch.")
         _count(found.floats, kind, math.prod(entry.shape), entry.nbytes)
-        if _has_nan(entry):
-            found.damage.append(f"{entry.file}: {entry} holds NaN.")
+        try:
+            _read_through(checkpoint, entry)
+        except CheckpointError as error:
+            found.damage.append(str(error))
     return found
 
 
@@ -95,8 +97,8 @@ def _count(table: dict[str, Share], kind: str, weights: int, nbytes: int) -> Non
     share.nbytes += nbytes
 
 
-def _has_nan(entry: Entry) -> bool:
-    if entry.dtype not in FLOATS or not entry.nbytes:
-        return False
-    blocks = row_blocks(entry.shape[0], math.prod(entry.shape[1:])) if entry.shape else [None]
-    return any(bool(entry.read(rows).isnan().any()) for rows in blocks)
+def _read_through(checkpoint: Checkpoint, entry: Entry) -> None:
+    if entry.dtype in FLOATS:
+        shape = entry.shape
+        for rows in row_blocks(shape[0], math.prod(shape[1:])) if shape else [None]:
+            checkpoint.read(entry, rows)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from .. import patching, planning, surgery
 from ..errors import QuantWarning, UsageError, WeightError
+from ..formats.base import FLOATS
 from ..methods import rtn
-from ..nn.holder import FLOATS
 from ..nn.joined import concatenate
 from ..planning import SchemeRequest, Target
 from ..progress import track
@@ -139,7 +139,7 @@ class _Stored(Target):
             try:
                 rtn.check_float(block, "")
             except WeightError:
-                cause = "holds NaN or inf. Fetch the checkpoint again, or pass skip= for this layer"
+                cause = "holds NaN or inf. Fetch the checkpoint again, or save it anew"
                 raise self.source.error(dotted(self.name, "weight"), cause) from None
             yield block.to(self.spec.device)
 

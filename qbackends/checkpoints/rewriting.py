@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,16 +13,17 @@ from typing import Any
 import torch
 
 from .. import planning, samples, surgery
-from ..errors import CheckpointError, UsageError
+from ..errors import CheckpointError, QuantWarning, UsageError
 from ..formats import Format, compressed_tensors
 from ..interface import LayerSpec
 from ..scheme import Scheme
 from ..selection import Selector
 from . import native, portability, restoring, saving
-from .folder import is_companion
+from .atomic import TOKENIZER
+from .folder import TEMPLATES, is_companion
 from .loading import assemble
 from .source import Source
-from .stored import Checkpoint
+from .stored import UNAPPLIED_ADAPTER, Checkpoint
 
 _CPU = torch.device("cpu")
 
@@ -40,9 +43,11 @@ def quantize(
             f"{checkpoint.folder} is already quantized ({checkpoint.format.name}), and rounding "
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
+    _refuse_adapter(checkpoint)
     is_shared = layout not in (None, native.FORMAT)
     scheme = scheme or _default_scheme(layout, calibration is not None)
     head = head or ("float" if is_shared else "int8")
+    chosen = planning.parse_head(head)
     if layout is not None:
         _try_scheme(layout, Scheme.parse(scheme))
     stored = _exact_dtype(checkpoint)
@@ -50,13 +55,13 @@ def quantize(
     if layout is not None and layout.name in portability.BLOCKS_ONLY:
         names = [target.name for target in planning.plan(source.model, scheme, skip, None).targets]
         skip = [*skip, *portability.outside_blocks(names)]
-    chosen = None if head == "float" else head
     model = assemble(source, _storage(), scheme, skip, chosen, calibration, options)
     return model.to(stored) if calibration else model
 
 
 def convert(checkpoint: Checkpoint) -> Any:
     """The model, with every stored value intact; or an error that says what would be lost."""
+    _refuse_adapter(checkpoint)
     source = Source(checkpoint, _exact_dtype(checkpoint), _CPU)
     if dropped := source.layout.dropped:
         raise CheckpointError(
@@ -74,7 +79,28 @@ def convert(checkpoint: Checkpoint) -> Any:
 def write_beside(model: Any, checkpoint: Checkpoint, out: Path, layout: Format | None) -> str:
     """Save ``model``, with the tokenizer and the licence of the checkpoint that it came from."""
     name = layout.name if layout else None
-    return saving.write(model, out, name, partial(_copy_companions, checkpoint.folder))
+    written = saving.write(model, out, name, partial(_copy_companions, checkpoint.folder))
+    if _has_tokenizer(out) and not _has_tokenizer(checkpoint.folder):
+        warnings.warn(
+            f"{checkpoint.folder} has no tokenizer, so the one in {out} was kept. "
+            "Replace it if it belongs to another model.",
+            QuantWarning,
+            stacklevel=2,
+        )
+    return written
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(map(TOKENIZER.fullmatch, os.listdir(folder.expanduser())))
+
+
+def _refuse_adapter(checkpoint: Checkpoint) -> None:
+    if UNAPPLIED_ADAPTER in checkpoint.notes:
+        raise CheckpointError(
+            f"{checkpoint.folder} holds a PEFT adapter beside its weights, which the result would "
+            "lack. Merge it first with merge_and_unload(), or give the path of the weights file "
+            "to take the base model alone."
+        )
 
 
 def _default_scheme(layout: Format | None, calibrated: bool) -> str:
@@ -110,3 +136,5 @@ def _copy_companions(source: Path, target: Path) -> None:
     for file in source.iterdir():
         if file.is_file() and is_companion(file.name):
             shutil.copyfile(file, target / file.name)
+    if (source / TEMPLATES).is_dir():
+        shutil.copytree(source / TEMPLATES, target / TEMPLATES, copy_function=shutil.copyfile)

@@ -34,12 +34,13 @@ def save(
     """Write ``model`` to the folder ``path``, and return the name of the format.
 
     No weight changes in any format. If the save fails or is killed, what was in ``path`` is still
-    there; if it succeeds, it replaces an older checkpoint there and keeps every other file.
+    there; if it succeeds, it replaces an older checkpoint there and keeps every other file. It
+    never replaces the float checkpoint that ``model`` was loaded from.
 
     Args:
         format: "gptq", "compressed-tensors", "awq" or "bitsandbytes", which refuse a model that
             they cannot hold; or "qbackends", which holds any. None takes a shared one if it can.
-        tokenizer: a tokenizer or processor, to save beside the model.
+        tokenizer: a tokenizer or processor, to save beside the model, in place of an older one.
     """
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise UsageError(f"tokenizer= takes a tokenizer, not a {type(tokenizer).__name__}.")
@@ -74,6 +75,11 @@ def write(
             "save_pretrained, or call merge_and_unload() first."
         )
     layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+    if layers and _is_float_original(model, folder):
+        raise UsageError(
+            f"Saving to {folder} would replace the float model that this one was made from, and "
+            "rounding cannot be undone. Give another folder, or delete the float weights first."
+        )
     for layout in [named] if named else _candidates(model, layers):
         try:
             _write_as(model, layers, layout, folder, add_files)
@@ -92,6 +98,14 @@ def write(
         else:
             break
     return layout.name
+
+
+def _is_float_original(model: Any, folder: Path) -> bool:
+    origin = model.config.name_or_path if is_pretrained(model) else ""
+    try:
+        return os.path.samefile(origin, folder) and Checkpoint(folder).format is None
+    except (OSError, Error):  # a hub id, a new folder, or one that holds no checkpoint
+        return False
 
 
 def _candidates(model: nn.Module, layers: dict[str, Linear]) -> list[Format]:

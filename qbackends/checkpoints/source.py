@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe
-from ..nn.holder import FLOATS
+from ..formats.base import FLOATS
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight, row_blocks
@@ -133,11 +133,12 @@ class Source:
         item = self.layout.stored[route.keys[0]]
         if expert is None and route.convert is None and isinstance(item, Entry) and item.shape:
             if item.dtype == dtype:
-                return item.read()
+                return self.checkpoint.read(item)
             # A few rows at a time, so that a large table is never held in both dtypes.
             values = torch.empty(item.shape, dtype=dtype, device="cpu")
             for block in row_blocks(item.shape[0], math.prod(item.shape[1:])):
-                values[block] = self._cast(key, item.read(block), dtype)
+                stored = self.checkpoint.read(item, block)
+                values[block] = self._cast(key, stored, dtype) if dtype.itemsize < 4 else stored
         elif expert is None and route.convert is None:
             values = self._read_stored(route.keys[0])
             if route.keys[0] in self.layout.inputs and self._transposed[whole]:
@@ -179,7 +180,7 @@ class Source:
                 return Rows([self._decode(route.keys[0])])
             if expert is None:
                 return None
-            matrix = item.read(slice(expert, expert + 1))[0]
+            matrix = self.checkpoint.read(item, slice(expert, expert + 1))[0]
             return Rows([matrix.T if self._transposed[whole] else matrix])
         traced = self._traced(route).get(name)
         if traced is None or traced.ndim != (1 if expert is None else 2):
@@ -230,7 +231,9 @@ class Source:
 
     def _read_stored(self, key: str) -> Tensor:
         item = self.layout.stored[key]
-        return self._decode(key).dequantize() if isinstance(item, Layer) else item.read()
+        if isinstance(item, Layer):
+            return self._decode(key).dequantize()
+        return self.checkpoint.read(item)
 
     def _convert(self, route: Route) -> dict[str, Tensor]:
         return route.run(self._read_stored)

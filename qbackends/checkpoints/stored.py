@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,13 +21,18 @@ from ..planning import matches
 from ..weight import QuantWeight
 from . import native
 from .files import Entry
-from .folder import locate, locate_config, open_weights
+from .folder import ADAPTER, locate, locate_config, open_weights
 from .jsonfile import read_json, tidied
 
 FORMATS = {
     module.FORMAT.name: module.FORMAT
     for module in (gptq, awq, compressed_tensors, bitsandbytes, chatglm, native)
 }
+
+UNAPPLIED_ADAPTER = (
+    "It holds a PEFT adapter, which is not applied: these are the base model's weights. "
+    "Add the adapter with peft.PeftModel.from_pretrained(model, folder)."
+)
 
 _SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
 _SECTIONS = ("quantization_config", "compression_config")
@@ -134,6 +140,8 @@ class Checkpoint:
                 labelled.check(self.settings)
             hint = self.settings.get("model_file_base_name")
         self.entries = open_weights(self.folder, named, str(hint))
+        if named is None and (self.folder / ADAPTER).is_file():
+            self.note(UNAPPLIED_ADAPTER)
         self.floats = {
             key: entry
             for key, entry in self.entries.items()
@@ -152,6 +160,22 @@ class Checkpoint:
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
+
+    def read(self, entry: Entry, rows: slice | None = None) -> Tensor:
+        """``entry.read``, refusing values that would spoil every output, and noting odd ones."""
+        values = entry.read(rows)
+        if entry.dtype not in FLOATS or not values.numel() or _is_finite(values):
+            return values
+        found = "NaN" if bool(values.isnan().any()) else "inf"
+        role = entry.name.rpartition(".")[2]
+        # Bounds and masks are infinite by design, and an unused tensor may never have been set.
+        if role.endswith(("weight", "_proj")) or (role, found) == ("bias", "NaN"):
+            raise CheckpointError(
+                f"{entry.file}: {entry} holds {found}. Fetch the checkpoint again, or save it anew."
+            )
+        if found == "NaN" or math.prod(entry.shape) > 1:
+            self.note(f"{entry} holds {found}.")
+        return values
 
     def float_dtypes(self) -> list[torch.dtype]:
         """The dtypes of the float tensors, the one with the most bytes first."""
@@ -244,6 +268,11 @@ class Checkpoint:
         lacking = [layer for layer in self.layers.values() if "g_idx" not in layer]
         if 0 < len(lacking) < len(self.layers):
             raise lacking[0].error("'g_idx' is missing, though other layers have one")
+
+
+def _is_finite(values: Tensor) -> bool:
+    """A sum is many times quicker than a test of each value, but may overflow."""
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
 def _split(key: str, suffixes: Iterable[str]) -> tuple[str, str] | None:

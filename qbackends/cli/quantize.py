@@ -33,7 +33,7 @@ def quantize(
     ] = None,
     samples: Annotated[int | None, Option(min=1, help="Calibration windows.")] = None,
     length: Annotated[int | None, Option(min=1, help="Tokens in a calibration window.")] = None,
-    device: Annotated[str, Option(help="Where calibration computes.")] = "cpu",
+    device: Annotated[str, Option(help="Where --calibration computes.")] = "cpu",
     ignore: Annotated[list[str] | None, Option(help=IGNORE_HELP)] = None,
 ) -> None:
     """Quantize a checkpoint a layer at a time, and save it with its tokenizer."""
@@ -45,6 +45,8 @@ def quantize(
     check_output(out)
     if calibration is None and (samples or length):
         raise UsageError("--samples and --length size the calibration data. Add --calibration.")
+    if calibration is None and device != "cpu":
+        raise UsageError("--device is where calibration computes. Add --calibration, or drop it.")
     checkpoint = Checkpoint(model, ignore=ignore or ())
     if out.resolve() == checkpoint.folder.resolve():
         raise UsageError(f"Writing to {out} would replace the float model. Give another folder.")

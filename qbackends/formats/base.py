@@ -17,7 +17,7 @@ from ..weight import QuantWeight
 Tensors = Mapping[str, Tensor]
 """One layer's tensors, by what follows the layer's name: "qweight", "weight.absmax"."""
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 

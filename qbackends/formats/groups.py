@@ -8,12 +8,16 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import bitpack
 from ..errors import CheckpointError
 from ..scheme import Scheme
 from ..weight import QuantWeight, row_blocks
 from .base import Settings
+
+_CACHED_WORDS = 1 << 18
+"""Words that are reordered at once: 1 MiB, so that every pass stays in the cache."""
 
 
 def infer_size(width: int, groups: int, claimed: int | None) -> int | None:
@@ -78,17 +82,35 @@ def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
             codes = bitpack.unpack(packed[rows], bits, len(order))
             result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
         return result
-    # No field straddles words. In [words, out], as GPTQ stores them, a move is a copy of a row.
-    source, per_word = packed.T.contiguous(), 32 // bits
-    result = torch.zeros_like(source)
-    words, shifts = order // per_word, (order % per_word * bits).int().unsqueeze(1)
-    for block in row_blocks(len(source), 2 * len(packed)):  # two blocks share the cache
-        for field in range(per_word):
-            chosen = slice(block.start * per_word + field, block.stop * per_word, per_word)
-            codes = source.index_select(0, words[chosen]).bitwise_right_shift_(shifts[chosen])
-            codes.bitwise_and_((1 << bits) - 1)
-            result[block][: len(codes)].add_(codes, alpha=1 << field * bits)
-    return result.T
+    # No field straddles words. Once a word holds one column of several rows, whole words move.
+    (count, length), per_word = packed.shape, 32 // bits
+    places = pad(order % per_word * length + order // per_word, (0, -len(order) % per_word))
+    places = places.view(length, per_word).T.flatten()
+    result = packed.new_empty(count + -count % per_word, length)
+    step = max(1, _CACHED_WORDS // length // per_word) * per_word
+    for block, target in zip(packed.split(step), result.split(step), strict=True):
+        if len(block) % per_word:
+            block = pad(block, (0, 0, 0, -len(block) % per_word))
+        planes = block.view(per_word, -1, length).mT.clone(memory_format=torch.contiguous_format)
+        moved = _transpose_fields(planes).flatten(0, 1).index_select(0, places).view_as(planes)
+        target.view(per_word, -1, length).copy_(_transpose_fields(moved).mT)
+    if used := len(order) * bits % 32:
+        result[:, -1] &= (1 << used) - 1
+    return result[:count]
+
+
+def _transpose_fields(planes: Tensor) -> Tensor:
+    """In place, swap field ``i`` of each word in plane ``j`` with field ``j`` in plane ``i``."""
+    half = len(planes) // 2
+    while half:
+        shift = 32 * half // len(planes)
+        low = sum(((1 << shift) - 1) << start for start in range(0, 32, 2 * shift))
+        upper, lower = planes.view(len(planes) // (2 * half), 2, -1).unbind(1)
+        change = (upper >> shift).bitwise_xor_(lower).bitwise_and_(low)
+        lower.bitwise_xor_(change)
+        upper.bitwise_xor_(change.bitwise_left_shift_(shift))
+        half //= 2
+    return planes
 
 
 def zero_points(weight: QuantWeight) -> Tensor:

@@ -156,3 +156,16 @@ def test_older_compressed_tensors_leave_zero_points_unpacked():
     assert tensors["weight_zero_point"].shape == (bitpack.words(32, 4), 2)
     tensors["weight_zero_point"] = weight.zeros.to(torch.int8) - 8
     assert same(compressed_tensors.decode(tensors, Settings()), weight)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 33), (16, 64), (203, 95)])
+def test_gathering_columns_moves_each_code(bits, rows, width, monkeypatch):
+    monkeypatch.setattr(groups, "_CACHED_WORDS", 256)
+    codes, order = torch.randint(1 << bits, (rows, width)), torch.randperm(width)
+    packed = bitpack.pack(codes, bits)
+    for source in (packed.clone(), packed.T.contiguous().T):
+        assert torch.equal(
+            groups.gather_columns(source, bits, order), bitpack.pack(codes[:, order], bits)
+        )
+        assert torch.equal(source, packed)

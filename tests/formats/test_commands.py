@@ -71,3 +71,46 @@ def test_inspect(saved):
     text = run("inspect", folder.path, status=1)
     for finding in ("'model.norm.weight' is missing", "scales' holds NaN or inf", "'bits: 8'"):
         assert finding in text
+
+
+def test_quantize_again_leaves_none_of_the_other_tokenizer(tiny, tmp_path):
+    templates = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    files = {"a": ["tokenizer.json", *templates], "b": ["tokenizer.json"], "c": []}
+    for source, names in files.items():
+        tiny().save_pretrained(tmp_path / source)
+        for name in names:
+            (tmp_path / source / name).parent.mkdir(exist_ok=True)
+            (tmp_path / source / name).write_text(source)
+    out = tmp_path / "out"
+    run("quantize", tmp_path / "a", out)
+    assert all((out / name).exists() for name in templates)
+    run("quantize", tmp_path / "b", out)
+    assert not any((out / name).exists() for name in templates)
+    with pytest.warns(qbackends.QuantWarning, match="has no tokenizer"):
+        run("quantize", tmp_path / "c", out)
+    assert (out / "tokenizer.json").read_text() == "b"
+
+
+def test_an_adapter_beside_the_weights_is_never_passed_over(tiny, saved, tmp_path):
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["q_proj"]))
+    tiny().save_pretrained(tmp_path / "float")
+    for command, path in (("quantize", tmp_path / "float"), ("convert", saved()[1].path)):
+        tuned.save_pretrained(path)
+        with pytest.warns(qbackends.QuantWarning, match="adapter, which is not applied"):
+            qbackends.load(path)
+        assert "PEFT adapter" in run("inspect", path)
+        with pytest.raises(qbackends.CheckpointError, match="Merge it first"):
+            run(command, path, tmp_path / "out")
+        run(command, path / "model.safetensors", tmp_path / "out")
+
+
+def test_the_options_of_quantize(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path / "in")
+    words = ("quantize", tmp_path / "in", tmp_path / "out")
+    run(*words, "--head", "Float")
+    assert type(qbackends.load(tmp_path / "out").lm_head) is torch.nn.Linear
+    with pytest.raises(qbackends.UsageError, match="pass --head float"):
+        run(*words, "--head", "none")
+    with pytest.raises(qbackends.UsageError, match="Add --calibration"):
+        run(*words, "--device", "cuda")

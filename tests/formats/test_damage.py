@@ -10,6 +10,8 @@ import torch
 import qbackends
 from qbackends import CheckpointError
 from qbackends.checkpoints import writing
+from qbackends.checkpoints.inspection import examine
+from qbackends.checkpoints.stored import Checkpoint
 
 UP = "model.layers.1.mlp.up_proj"
 KINDS = [
@@ -248,3 +250,35 @@ def test_an_adapters_folder_is_named_as_one(tmp_path):
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (tmp_path / name).write_text("{}")
     refusal(tmp_path, "PEFT adapter", ignore=None)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.norm.weight", "nan"),
+        ("model.norm.weight", "inf"),
+        ("model.embed_tokens.weight", "-inf"),
+        ("model.layers.0.self_attn.q_proj.bias", "nan"),
+    ],
+)
+def test_a_float_tensor_that_would_spoil_the_output(saved, name, value, dtype):
+    _, folder = saved(family="qwen2")
+    folder.change({name: lambda t: t.index_fill(0, torch.tensor(3), float(value))})
+    cause = "holds NaN" if value == "nan" else "holds inf"
+    refusal(folder.path, "model.safetensors", name, cause, dtype=dtype)
+    (damage,) = examine(Checkpoint(folder.path)).damage
+    assert name in damage
+    assert cause in damage
+
+
+def test_bounds_masks_and_large_sums_load(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32)).half()
+    model[0].weight.data.fill_(60_000)
+    model.register_buffer("limit", torch.tensor(torch.inf))
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    qbackends.save(model, tmp_path)
+    with pytest.warns(qbackends.QuantWarning, match="'mask'.*holds inf") as caught:
+        loaded = qbackends.load(tmp_path, model=model, dtype="auto")
+    assert len(caught) == 1
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())

@@ -238,3 +238,38 @@ def test_bad_arguments(saved, tmp_path):
         qbackends.save(model, tmp_path, "gguf")
     with pytest.raises(qbackends.CheckpointError, match="is a file"):
         qbackends.save(model, folder.file)
+
+
+def test_a_new_tokenizer_replaces_all_of_the_old_one(occupied):
+    from tokenizers import Tokenizer, models
+
+    def tokenizer(**options):
+        words = Tokenizer(models.WordLevel({"?": 0, "word": 1}, "?"))
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+    model, path = occupied
+    tokenizer(chat_template={"default": "old", "tool_use": "older"}).save_pretrained(path)
+    (path / "added_tokens.json").write_text('{"<old>": 2}')
+    kept = ("LICENSE", "tokenizer_notes.md", "vocabulary.csv", "preprocessor_config.json")
+    for name in kept:
+        (path / name).write_text("{}")
+    qbackends.save(model, path)
+    assert transformers.AutoTokenizer.from_pretrained(path).get_chat_template() == "old"
+    qbackends.save(model, path, tokenizer=tokenizer())
+    assert transformers.AutoTokenizer.from_pretrained(path).chat_template is None
+    assert not (path / "added_tokens.json").exists()
+    assert all((path / name).exists() for name in kept)
+
+
+def test_the_float_original_is_never_replaced(tiny, tmp_path):
+    path = tmp_path / "float"
+    tiny().save_pretrained(path)
+    before = contents(path)
+    applied = qbackends.apply(type(tiny()).from_pretrained(path), **REFERENCE)
+    for model in (qbackends.load(path, scheme="int8", **REFERENCE), applied):
+        with pytest.raises(qbackends.UsageError, match="replace the float model"):
+            qbackends.save(model, path / ".." / "float")
+    assert contents(path) == before
+    qbackends.save(qbackends.load(path), path)
+    qbackends.save(applied, tmp_path / "out")
+    qbackends.save(qbackends.load(tmp_path / "out"), tmp_path / "out")

@@ -101,3 +101,18 @@ def test_tying_again_changes_nothing(tiny, logits, family):
     expected = logits(model)
     model.tie_weights()
     assert torch.equal(logits(model), expected)
+
+
+_REGISTERS = """
+import sys, transformers
+from qbackends import QuantConfig
+print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).lm_head)
+"""
+
+
+@pytest.mark.slow
+def test_importing_the_config_is_enough_for_from_pretrained(saved):
+    _, folder = saved("qbackends", head="int8")
+    assert b"qbackends.Linear" in subprocess.check_output(
+        [sys.executable, "-c", _REGISTERS, folder.path]
+    )
