@@ -76,14 +76,15 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
         )
     claims = [claim for claim in _claims(settings) if claim.typed(int, "num_bits") in fitting]
     bits = claims[0].typed(int, "num_bits") if claims else fitting[0]
-    if "weight_scale" in tensors and tensors["weight_scale"].shape in ((), (1,)):
+    is_one_grid = "weight_scale" in tensors and tensors["weight_scale"].shape in ((), (1,))
+    if is_one_grid:
         tensors = {**tensors, "weight_scale": tensors["weight_scale"].expand(rows, 1)}
     scales = take_scales(tensors, "weight_scale", rows, None)
     count = scales.shape[1]
     claims = [claim for claim in claims if _group_count(claim, width) == count] or claims
     zeros = g_idx = None
     if "weight_zero_point" in tensors:
-        zeros = _zero_points(tensors, bits, rows, count)
+        zeros = _zero_points(tensors, bits, rows, count, is_one_grid)
     elif claims and all(claim.typed(bool, "symmetric") is False for claim in claims):
         raise CheckpointError("'weight_zero_point' is missing, and the scheme is asymmetric")
     if "weight_g_idx" in tensors:
@@ -120,14 +121,14 @@ def _shuffles(claim: Settings) -> bool:
     return str(claim.get("actorder")).lower() in ("group", "dynamic", "true")
 
 
-def _zero_points(tensors: Tensors, bits: int, rows: int, count: int) -> Tensor:
+def _zero_points(tensors: Tensors, bits: int, rows: int, count: int, is_one_grid: bool) -> Tensor:
     name = "weight_zero_point"
     stored = tensors[name]
     if stored.dtype == torch.int32 and stored.ndim > 1:
         words = take(tensors, name, (torch.int32,), bitpack.words(rows, bits), count)
         return bitpack.unpack(words.T, bits, rows).T
     # Older releases, and the strategy "tensor", leave them signed and unpacked.
-    if stored.shape in ((), (1,)):
+    if is_one_grid and stored.shape in ((), (1,)):
         tensors = {name: stored.expand(rows, count)}
     zeros = take(tensors, name, INTEGERS + FLOATS, rows, count).long() + (1 << bits - 1)
     if not 0 <= int(zeros.min()) <= int(zeros.max()) < 1 << bits:

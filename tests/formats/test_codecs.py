@@ -169,3 +169,10 @@ def test_gathering_columns_moves_each_code(bits, rows, width, monkeypatch):
             groups.gather_columns(source, bits, order), bitpack.pack(codes[:, order], bits)
         )
         assert torch.equal(source, packed)
+
+
+def test_one_grid_for_a_whole_compressed_tensor():
+    weight = weight_of("int4-row")
+    grid = {"weight_scale": torch.tensor([0.5]), "weight_zero_point": torch.tensor([-3]).char()}
+    found = compressed_tensors.decode(compressed_tensors.encode(weight) | grid, Settings(), 64)
+    assert torch.equal(found.dequantize(), (weight.codes().float() - 5) / 2)

@@ -197,6 +197,8 @@ def _cut_pickle(folder, rng):
 def _mangle_tensor(folder, rng):
     name, tensor = rng.choice(sorted(folder.tensors().items()))
     shape = [rng.choice([0, 1, 2, 3, 64]) for _ in range(rng.randrange(4))]
+    if tuple(shape) == tensor.shape:  # other values in the right shape are just another model
+        shape.append(2)
     mangled = rng.choice(
         [
             lambda: None,
@@ -282,3 +284,9 @@ def test_bounds_masks_and_large_sums_load(tmp_path):
         loaded = qbackends.load(tmp_path, model=model, dtype="auto")
     assert len(caught) == 1
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
+def test_one_zero_point_does_not_stand_for_many_groups(saved):
+    _, folder = saved("compressed-tensors")
+    folder.change({f"{UP}.weight_zero_point": torch.tensor(1, dtype=torch.int32)})
+    refusal(folder.path, f"{UP}.weight_zero_point", "shape")
