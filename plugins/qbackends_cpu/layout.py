@@ -39,6 +39,7 @@ class Layout:
     def pack(self, weight: QuantWeight) -> Tensor:
         scales, zeros, codes = self._sections()
         panels = _allocate(-(-self.outputs // PANEL), codes.stop)
+        panels[:, ::LINE] = 0  # the first touch of new pages is slow, and torch shares it out
         packed = weight.packed.contiguous()
         native.pack_codes(self.to_bytes(), panels.data_ptr(), panels.nbytes, packed.data_ptr())
         panels[:, scales].view(self.scale_dtype).copy_(_interleaved(weight.scales.detach()))

@@ -39,23 +39,23 @@ def generate(
 
     from ..scheme import Scheme
 
-    for wanted in (scheme, head):
-        if wanted not in (None, "float"):
-            Scheme.parse(str(wanted))
+    if scheme is not None and scheme != "float":
+        Scheme.parse(scheme)
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     with console.status("Starting torch"):
         import qbackends
 
         from ..checkpoints.stored import Checkpoint
+        from ..planning import parse_head
         from ..selection import Selector
 
     selector = Selector(backend or None)
+    options: dict[str, Any] = {} if head is None else {"head": parse_head(head)}
     console.print(f"Loading {model}", style="dim")
     checkpoint = Checkpoint(model)
     if scheme is None and checkpoint.format is None:
         scheme = "int8"
     inputs, tokenizer = _encode(model, checkpoint.folder, prompt, chat)
-    options: dict[str, Any] = {} if head is None else {"head": None if head == "float" else head}
     loaded = qbackends.load(
         model if os.path.exists(model) else checkpoint.folder,  # the hub has been asked once
         scheme=None if scheme == "float" else scheme,

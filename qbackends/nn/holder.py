@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import BackendError, QuantWarning, UsageError, WeightError
+from ..formats.base import FLOATS
 from ..interface import LayerSpec, QuantLinear
 from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
@@ -19,7 +20,6 @@ from ..weight import QuantWeight
 from . import layouts, offload, rewrite, state
 from .thawing import Thawing
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 H = TypeVar("H", bound="Holder")
 
 

@@ -13,13 +13,14 @@ from torch.compiler import is_compiling
 
 from .. import registry, trial
 from ..errors import BackendError, InputError, QuantWarning, UsageError, describe
+from ..formats.base import FLOATS
 from ..interface import QuantLinear
 from ..methods import rtn
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from . import floats, layouts, lazy, ops
 from .eager import any_autocast, is_plain, is_traced, is_transformed
-from .holder import FLOATS, Holder
+from .holder import Holder
 
 _fallback_lock = threading.Lock()
 
