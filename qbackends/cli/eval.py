@@ -42,11 +42,13 @@ def evaluate(
     from .. import evaluation
     from ..checkpoints.loading import load
     from ..nn.linear import Linear
+    from ..planning import parse_head
 
     if (calibration is not None or head is not None) and scheme is None:
         raise UsageError("--calibration and --head are for quantizing. Add --scheme int4.")
     if calibration is not None and Path(calibration).resolve() == data.resolve():
         raise UsageError("Scoring the calibration text would flatter it. Give --data other text.")
+    kept = parse_head(head or "int8")
     place: dict[str, Any] = {"dtype": dtype, "device": device}
     source = reference or (model if scheme is not None else None)
     original = None if source is None else load(source, **place)
@@ -57,7 +59,6 @@ def evaluate(
         # Bad data should not wait for calibration to end.
         evaluation.read_windows(original, data, None, samples or None, length)
     if scheme is not None:
-        kept = None if head == "float" else head or "int8"
         given = calibration if calibration in (None, "self") else Path(str(calibration))
         options = {"scheme": scheme, "calibration": given, "head": kept}
     subject = load(model, backend=backend or None, **place, **options)

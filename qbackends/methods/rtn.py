@@ -9,8 +9,6 @@ from ..scheme import Scheme
 from ..weight import QuantWeight, narrowed, row_blocks
 from . import grid
 
-_CLIPS = (1.0, 0.98, 0.96, 0.93)
-
 
 def check_float(weight: Tensor, what: str) -> None:
     """Raise WeightError, naming ``what``, unless ``weight`` is a matrix of finite floats."""
@@ -38,25 +36,10 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantWeight:
     packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
     scales = weight.new_empty(rows, scheme.groups(width), dtype=torch.float32)
     zeros = torch.empty_like(scales, dtype=torch.uint8)
-    copies = 4 if weight.is_cpu else 1  # a block and its scratch should stay in the cache
-    for block in row_blocks(rows, copies * width):
+    for block in row_blocks(rows, width):
         groups = grid.grouped(weight[block].float().contiguous(), scheme)
-        scale, zero = _fit(groups, scheme)
+        scale, zero = grid.fit(groups.amin(2), groups.amax(2), scheme)
         codes = grid.encode(groups, scale.unsqueeze(2), zero.unsqueeze(2), scheme)
         packed[block] = bitpack.pack(codes.flatten(1)[:, :width], scheme.bits)
         scales[block], zeros[block] = scale, zero
     return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
-
-
-def _fit(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Each group's scale and zero point. Below 8 bits, a slightly narrower grid may round better.
-
-    Large weights count more: clipping for the plain squared error gains nothing in a real model.
-    """
-    low, high = groups.amin(2), groups.amax(2)
-    if scheme.bits == 8 or scheme.codebook:
-        return grid.fit(low, high, scheme)
-    costs = groups.square()
-    costs += costs.mean(2, keepdim=True)
-    grids = (grid.fit(low * clip, high * clip, scheme) for clip in _CLIPS)
-    return grid.best(groups, grids, scheme, costs)

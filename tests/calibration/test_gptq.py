@@ -109,15 +109,6 @@ def test_singular_hessians_give_sound_weights(scheme, rows, width, tokens, rank,
     assert (solved.dequantize() - weight).norm() < 1.5 * weight.norm()
 
 
-@pytest.mark.parametrize("scheme", ["int2-g32", "int3-g64", "int4-g64", "int4-g32-sym"])
-def test_rounding_without_data_beats_min_max(scheme, monkeypatch):
-    weight, scheme = torch.randn(64, 200), Scheme.parse(scheme)
-    searched = rtn.quantize(weight, scheme).dequantize()
-    monkeypatch.setattr(rtn, "_CLIPS", (1.0,))
-    plain = rtn.quantize(weight, scheme).dequantize()
-    assert (searched - weight).square().sum() < 0.98 * (plain - weight).square().sum()
-
-
 @pytest.mark.parametrize("size", [2.0**-70, 1.0, 2.0**70])
 def test_weights_that_lie_on_a_grid_are_kept(size):
     weight = size * (torch.arange(64.0) % 16 - 5).expand(3, 64)
