@@ -161,7 +161,7 @@ def test_hooks_and_gradients_still_work():
 )
 def test_a_later_patch_of_the_model_s_code_applies(monkeypatch, owner, name, patch):
     model = quantized()
-    model.set_attn_implementation("eager")
+    model.config._attn_implementation = "eager"
     before = logits(model)
     monkeypatch.setattr(owner, name, patch)
     assert not torch.equal(logits(model), before)

@@ -21,7 +21,7 @@ def divergence(logits, expected):
 
 
 def open_model(name, kind=transformers.AutoModelForCausalLM):
-    model = kind.from_pretrained(name, dtype=torch.float32)
+    model = kind.from_pretrained(name).float()
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
