@@ -43,6 +43,9 @@ class Worker:
         # Checks use more threads than there may be cores, and spinning ones would crawl.
         env = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TQDM_DISABLE": "1"}
         env["HYPOTHESIS_STORAGE_DIRECTORY"] = self._folder.name
+        # A new thread starts with the process's count, not set_num_threads', and torch's own sums
+        # differ in the last bit between counts. Serial and threaded calls must get the same one.
+        env.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
         if compiling:
             env.pop("TRITON_INTERPRET", None)
         path = [str(entry) for entry in sys.path]
