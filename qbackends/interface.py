@@ -105,6 +105,22 @@ class QuantLinear(torch.nn.Module):
         """
         return None
 
+    @staticmethod
+    def project(
+        kernels: Sequence[QuantLinear],
+        x: Tensor,
+        norm: tuple[Tensor, float] | None,
+        times: Tensor | None,
+        plus: Tensor | None,
+    ) -> list[Tensor] | None:
+        """Optional: ``plus + matmul(rms_norm(x, *norm) * times)`` for each kernel, in one step.
+
+        A part that is None is left out. ``kernels`` are one or more of this class; the rest is
+        unchecked, as for ``shortcut``. Give new tensors with the bits of the separate steps, or
+        None to pass.
+        """
+        return None
+
     @classmethod
     def describe(cls) -> str:
         """Library versions and the code path in use, for ``doctor`` and conformance reports."""

@@ -49,6 +49,8 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         quick = kernel.shortcut(x[None, :rows].clone()) if rows == 1 else None
         if quick is not None and not torch.equal(quick, y[None]):
             return "shortcut() does not give what matmul() gives"
+        if rows == 1 and not _projects_right(kernel, x[:1]):
+            return "project() does not give what its separate steps give"
         picked = [row for row in compared if row < rows]
         # Copying to the CPU waits for the device, so a failed launch is raised here.
         fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])
@@ -67,3 +69,19 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         if not same and not torch.equal(ours.dequantize(), theirs.dequantize()):
             return "unpack() does not give back the weight"
     return None
+
+
+def _projects_right(kernel: QuantLinear, x: torch.Tensor) -> bool:
+    if type(kernel).project is QuantLinear.project:
+        return True
+    other, plus = x.flip(1), kernel.matmul(x.clone())
+    for norm in (None, (other[0], 1e-5)):
+        found = kernel.project([kernel] * (2 if norm else 1), x.clone(), norm, other, plus)
+        if found is not None:
+            normed = x if norm is None else kernel.rms_norm(x, *norm)
+            if normed is None or len(found) != (2 if norm else 1):
+                return False
+            wanted = plus + kernel.matmul(normed * other)
+            if not all(y.shape == wanted.shape and y.allclose(wanted, 0, 0, True) for y in found):
+                return False
+    return True

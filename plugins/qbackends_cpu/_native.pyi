@@ -9,15 +9,21 @@ def rms_norm(
 ) -> None: ...
 def rotate(dtype: int, x: int, cos: int, sin: int, y: int, /, *heads: int) -> None: ...
 def matmul(
-    shape: bytes,
-    data: int,
-    size: int,
+    isa: int, dtype: int, rows: int, x: int, threads: int, turns: bool, /, *products: bytes | int
+) -> None:
+    """Each product is four arguments: a weight's shape, data and size, and the result."""
+
+def project(
     isa: int,
     dtype: int,
     rows: int,
     x: int,
-    y: int,
     threads: int,
     turns: bool,
+    norm: int,
+    times: int,
+    plus: int,
+    eps: float,
     /,
+    *products: bytes | int,
 ) -> None: ...

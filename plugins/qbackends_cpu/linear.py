@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from math import prod
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, get_num_threads
@@ -83,10 +84,39 @@ class CpuLinear(QuantLinear):
         y = x.new_empty(*size)  # torch reads loose integers twice as fast as a list
         shape, isa, turns = self._call
         native.matmul(
-            shape, panels.data_ptr(), panels.nbytes, isa,
-            dtype, x.numel() // layout.inputs, x.data_ptr(), y.data_ptr(), get_num_threads(), turns,
+            isa, dtype, x.numel() // layout.inputs, x.data_ptr(), get_num_threads(), turns,
+            shape, panels.data_ptr(), panels.nbytes, y.data_ptr(),
         )  # fmt: skip
         return y
+
+    @staticmethod
+    def project(
+        kernels: Sequence[Any],
+        x: Tensor,
+        norm: tuple[Tensor, float] | None,
+        times: Tensor | None,
+        plus: Tensor | None,
+    ) -> list[Tensor] | None:
+        if (steps := fused.steps_around(x, norm, times, plus)) is None or len(kernels) > 4:
+            return None
+        (*rows, width), results = x.shape, []
+        products: list[bytes | int] = []
+        for kernel in kernels:
+            layout, panels = kernel._layout, kernel._panels()
+            if (
+                layout.inputs != width
+                or getattr(kernel.matmul, "__func__", None) is not _MATMUL
+                or (plus is not None and plus.shape != (*rows, layout.outputs))
+            ):
+                return None
+            results.append(y := x.new_empty(*rows, layout.outputs))
+            shape, isa, turns = kernel._call
+            products += shape, panels.data_ptr(), panels.nbytes, y.data_ptr()
+        native.project(
+            isa, DTYPES[x.dtype], prod(rows), x.data_ptr(), get_num_threads(), turns,
+            *steps, *products,
+        )  # fmt: skip
+        return results
 
     def rows(self, index: Tensor) -> Tensor:
         layout, panels = self._layout, self._panels()

@@ -74,7 +74,7 @@ class Linear(Holder):
             except Exception:  # the long way tells a bad input from a failed backend
                 y = None
             if y is not None:
-                return y if bias is None else _biased(y, bias)
+                return y if bias is None else biased(y, bias)
         return self._multiply(input, bias)
 
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -106,7 +106,7 @@ class Linear(Holder):
         else:
             y = self._product(kernel, x)
         if bias is not None:
-            y = _biased(y, bias)
+            y = biased(y, bias)
         return y.reshape(*shape[:-1], spec.out_features)  # type: ignore[no-any-return]
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -190,7 +190,7 @@ class Linear(Holder):
         return InputError(f"The input of {layer_name(self._name)} ({spec}) {problem}.")
 
 
-def _biased(y: Tensor, bias: Tensor) -> Tensor:
+def biased(y: Tensor, bias: Tensor) -> Tensor:
     total = y + bias
     return total if total.dtype is y.dtype else total.to(y.dtype)
 

@@ -1,4 +1,4 @@
-/* RMS norms and rotary embeddings that round at every step where torch's separate operations do,
+/* The small steps between products. They round wherever torch's separate operations do,
  * and so give the same bits. float32 and bfloat16 only. */
 #include "floats.h"
 
@@ -96,4 +96,19 @@ void qb_rotate(qb_dtype dtype, const qb_heads *heads, const uint8_t *x, const ui
                     rotate_row(BFLOAT16, width / 2, row, cos + at, sin + at, out);
             }
         }
+}
+
+/* y = x * by, where y may be x. */
+void qb_times(qb_dtype dtype, int64_t count, const uint8_t *x, const uint8_t *by, uint8_t *y) {
+#define EACH(DTYPE, a, sign, b)                                                                    \
+    for (int64_t k = 0; dtype == DTYPE && k < count; k++)                                          \
+    put(y, k, DTYPE, qb_load(a, k, DTYPE) sign qb_load(b, k, DTYPE))
+    EACH(FLOAT32, x, *, by);
+    EACH(BFLOAT16, x, *, by);
+}
+
+/* y += x */
+void qb_plus(qb_dtype dtype, int64_t count, const uint8_t *x, uint8_t *y) {
+    EACH(FLOAT32, x, +, y);
+    EACH(BFLOAT16, x, +, y);
 }

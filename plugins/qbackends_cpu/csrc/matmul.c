@@ -1,4 +1,5 @@
-/* One product: blocks of rows are rounded into scratch, then multiplied by every panel. */
+/* Products of one input: blocks of its rows are rounded into scratch, then multiplied by every
+ * panel. Weights that need the same rounding share it, and one call on the threads. */
 #include <stdlib.h>
 
 #include "qb.h"
@@ -21,28 +22,65 @@ static int64_t block_rows(int64_t rows, int64_t row_bytes) {
     return qb_min(rows, qb_ceil(qb_ceil(rows, qb_ceil(rows, most)), 8) * 8);
 }
 
-bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
-               const uint8_t *x, uint8_t *y, int threads, bool turns) {
-    const qb_shape *shape = &weight->shape;
-    if (rows == 0 || shape->outputs == 0) return true;
+/* A block, from row `row` on, for weights whose panels are counted as one run. */
+typedef struct {
+    qb_block block;
+    qb_work *multiply;
+    const qb_product *products;
+    int64_t row;
+} siblings;
+
+static void multiply_each(qb_block *block, int64_t first, int64_t last) {
+    const siblings *all = (const siblings *)block;
+    qb_block own = *block;
+    for (const qb_product *product = all->products; last > 0; product++) {
+        const int64_t panels = product->weight.panels;
+        if (qb_max(first, 0) < panels) {
+            own.weight = &product->weight;
+            own.y = product->y + all->row * own.weight->shape.outputs * qb_size(own.dtype);
+            all->multiply(&own, qb_max(first, 0), qb_min(last, panels));
+        }
+        first -= panels, last -= panels;
+    }
+}
+
+static bool multiply_alike(const qb_isa *isa, const qb_product *products, int64_t count,
+                           qb_dtype dtype, int64_t rows, const uint8_t *x, int threads,
+                           bool turns) {
+    const qb_weight *weight = &products->weight;
+    int64_t panels = 0;
+    for (int64_t i = 0; i < count; i++) panels += products[i].weight.panels;
+    if (rows == 0 || panels == 0) return true;
     const int64_t row_bytes = prepared_row_bytes(weight);
     const int64_t most = block_rows(rows, row_bytes);
-    qb_block block = {.weight = weight, .dtype = dtype};
-    block.spans = malloc((size_t)(most * row_bytes));
-    if (!block.spans) return false;
+    siblings all = {{.weight = weight, .dtype = dtype}, isa->multiply, products, 0};
+    qb_block *block = &all.block;
+    block->spans = malloc((size_t)(most * row_bytes));
+    if (!block->spans) return false;
     const int64_t panel_work = weight->panel_bytes * most;
     const int64_t together = most == 1 ? STREAMS : 1;
     const int64_t least = qb_ceil(RUN_BYTES, panel_work * together) * together;
-    const double work = (double)panel_work * (double)weight->panels;
-    const qb_team team = qb_claim_threads(threads, turns, work);
-    for (int64_t row = 0; row < rows; row += most) {
-        block.rows = qb_min(most, rows - row);
-        block.x = x + row * shape->inputs * qb_size(dtype);
-        block.y = y + row * shape->outputs * qb_size(dtype);
-        qb_share(isa->prepare, &block, block.rows, 8, team.threads);
-        qb_share(isa->multiply, &block, weight->panels, least, team.threads);
+    const qb_team team = qb_claim_threads(threads, turns, (double)panel_work * (double)panels);
+    for (; all.row < rows; all.row += most) {
+        block->rows = qb_min(most, rows - all.row);
+        block->x = x + all.row * weight->shape.inputs * qb_size(dtype);
+        qb_share(isa->prepare, block, block->rows, 8, team.threads);
+        qb_share(multiply_each, block, panels, least, team.threads);
     }
     qb_release_threads(team);
-    free(block.spans);
+    free(block->spans);
+    return true;
+}
+
+static bool round_alike(const qb_weight *a, const qb_weight *b) {
+    return a->kind == b->kind && a->shape.group_size == b->shape.group_size;
+}
+
+bool qb_matmul(const qb_isa *isa, const qb_product *products, int64_t count, qb_dtype dtype,
+               int64_t rows, const uint8_t *x, int threads, bool turns) {
+    for (int64_t run; count > 0; products += run, count -= run) {
+        for (run = 1; run < count && round_alike(&products->weight, &products[run].weight);) run++;
+        if (!multiply_alike(isa, products, run, dtype, rows, x, threads, turns)) return false;
+    }
     return true;
 }

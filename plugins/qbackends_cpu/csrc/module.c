@@ -45,21 +45,74 @@ static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, in
 
 static void *address(int64_t number) { return (void *)(uintptr_t)number; }
 
-static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    enum { ISA, DTYPE, ROWS, X, Y, THREADS, TURNS, COUNT };
-    qb_weight weight;
-    int64_t n[COUNT];
-    bool done;
-    if (!parse(args, given, &weight, n, COUNT)) return NULL;
+/* The arguments that every product starts with. Each weight follows, with its result's address. */
+enum { ISA, DTYPE, ROWS, X, THREADS, TURNS, COMMON };
+enum { MOST_PRODUCTS = 4 };
+
+/* Reads the common arguments, and the weights from `first` on. Gives their number, or 0. */
+static int64_t parse_products(PyObject *const *args, Py_ssize_t given, Py_ssize_t first,
+                              int64_t n[COMMON], qb_product products[MOST_PRODUCTS]) {
+    const int64_t count = (given - first) / 4;
+    if (count < 1 || count > MOST_PRODUCTS || given != first + 4 * count)
+        return !!refuse("wrong number of arguments");
+    if (!parse_numbers(args, n, COMMON)) return 0;
     if (n[ISA] < 0 || n[ISA] >= usable_count || n[DTYPE] < 0 || n[DTYPE] > BFLOAT16 || n[ROWS] < 0)
-        return refuse("unknown instruction set, dtype or row count");
-    if (n[ROWS] && weight.shape.outputs && !(n[X] && n[Y]))
-        return refuse("the input has no memory");
+        return !!refuse("unknown instruction set, dtype or row count");
+    n[THREADS] = qb_max(1, qb_min(n[THREADS], 4096));
+    for (int64_t i = 0, y; i < count; i++) {
+        const qb_shape *shape = &products[i].weight.shape;
+        if (!parse(args + first + 4 * i, 4, &products[i].weight, &y, 1)) return 0;
+        if (shape->inputs != products->weight.shape.inputs)
+            return !!refuse("the weights take different inputs");
+        if (n[ROWS] && shape->outputs && !(n[X] && y)) return !!refuse("the input has no memory");
+        products[i].y = address(y);
+    }
+    return count;
+}
+
+static bool multiply(const int64_t n[COMMON], const qb_product *products, int64_t count,
+                     const uint8_t *x) {
+    bool done;
     Py_BEGIN_ALLOW_THREADS;
-    done = qb_matmul(usable[n[ISA]], &weight, (qb_dtype)n[DTYPE], n[ROWS], address(n[X]),
-                     address(n[Y]), (int)qb_max(1, qb_min(n[THREADS], 4096)), n[TURNS]);
+    done = qb_matmul(usable[n[ISA]], products, count, (qb_dtype)n[DTYPE], n[ROWS], x,
+                     (int)n[THREADS], n[TURNS]);
     Py_END_ALLOW_THREADS;
+    return done;
+}
+
+static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    qb_product products[MOST_PRODUCTS];
+    int64_t n[COMMON];
+    const int64_t count = parse_products(args, given, COMMON, n, products);
+    if (!count) return NULL;
+    if (!multiply(n, products, count, address(n[X]))) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+/* Products with the steps round them. An address of 0 leaves its step out. */
+static PyObject *project(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { NORM = COMMON, TIMES, PLUS, EPS, FIRST };
+    qb_product products[MOST_PRODUCTS];
+    int64_t n[EPS];
+    const int64_t count = parse_products(args, given, FIRST, n, products);
+    if (!count || !parse_numbers(args + NORM, n + NORM, EPS - NORM)) return NULL;
+    const double eps = PyFloat_AsDouble(args[EPS]);
+    if (eps == -1 && PyErr_Occurred()) return NULL;
+    if (n[DTYPE] == FLOAT16 || !n[X]) return refuse("the input is float16, or has no memory");
+    const qb_dtype dtype = (qb_dtype)n[DTYPE];
+    const int64_t width = products->weight.shape.inputs;
+    const uint8_t *x = address(n[X]);
+    uint8_t *scratch = NULL;
+    if ((n[NORM] || n[TIMES]) && !(scratch = PyMem_Malloc(n[ROWS] * width * qb_size(dtype))))
+        return PyErr_NoMemory();
+    if (n[NORM]) qb_rms_norm(dtype, n[ROWS], width, x, address(n[NORM]), (float)eps, scratch);
+    if (n[TIMES])
+        qb_times(dtype, n[ROWS] * width, n[NORM] ? scratch : x, address(n[TIMES]), scratch);
+    const bool done = multiply(n, products, count, scratch ? scratch : x);
+    PyMem_Free(scratch);
     if (!done) return PyErr_NoMemory();
+    for (int64_t i = 0; n[PLUS] && i < count; i++)
+        qb_plus(dtype, n[ROWS] * products[i].weight.shape.outputs, address(n[PLUS]), products[i].y);
     Py_RETURN_NONE;
 }
 
@@ -132,7 +185,7 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(matmul), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
+    FAST(matmul), FAST(project), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
     {"isas", isas, METH_NOARGS, NULL}, {0},
 };
 

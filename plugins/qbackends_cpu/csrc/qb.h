@@ -84,6 +84,12 @@ typedef struct {
     uint32_t values[];
 } qb_step;
 
+/* A weight, and where its product goes. */
+typedef struct {
+    qb_weight weight;
+    uint8_t *y;
+} qb_product;
+
 /* Up to MAX_ROWS rows of one product. */
 typedef struct {
     const qb_weight *weight;
@@ -114,6 +120,8 @@ void qb_rms_norm(qb_dtype dtype, int64_t rows, int64_t width, const uint8_t *x,
                  const uint8_t *weight, float eps, uint8_t *y);
 void qb_rotate(qb_dtype dtype, const qb_heads *heads, const uint8_t *x, const uint8_t *cos,
                const uint8_t *sin, uint8_t *y);
+void qb_times(qb_dtype dtype, int64_t count, const uint8_t *x, const uint8_t *by, uint8_t *y);
+void qb_plus(qb_dtype dtype, int64_t count, const uint8_t *x, uint8_t *y);
 
 /* isa.c: every instruction set in this build, fastest first, then NULL. */
 extern const qb_isa *const qb_isas[];
@@ -125,9 +133,9 @@ void qb_read_codes(const qb_weight *weight, const uint8_t *panel, int64_t chunk,
                    uint8_t codes[CHUNK]);
 void qb_read_row(const qb_weight *weight, int64_t row, float *out);
 
-/* matmul.c: false if there is no memory for the scratch. */
-bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
-               const uint8_t *x, uint8_t *y, int threads, bool turns);
+/* matmul.c: `count` products of one input. False if there is no memory for the scratch. */
+bool qb_matmul(const qb_isa *isa, const qb_product *products, int64_t count, qb_dtype dtype,
+               int64_t rows, const uint8_t *x, int threads, bool turns);
 
 /* threads.c */
 typedef struct {

@@ -79,8 +79,8 @@ static bool agrees(const qb_isa *isa, const qb_isa *twin) {
     qb_weight weight;
     uint8_t *data = make_weight(&weight, &shape, !draw(4));
     uint8_t *x = make_input(rows, shape.inputs, dtype), *got = malloc(size), *want = malloc(size);
-    bool good = qb_matmul(isa, &weight, dtype, rows, x, got, 1, false) &&
-                qb_matmul(twin, &weight, dtype, rows, x, want, 1, false) &&
+    bool good = qb_matmul(isa, &(qb_product){weight, got}, 1, dtype, rows, x, 1, false) &&
+                qb_matmul(twin, &(qb_product){weight, want}, 1, dtype, rows, x, 1, false) &&
                 same(got, want, rows * shape.outputs, dtype);
     if (!good)
         printf("%s differs: %d rows of dtype %d, %d->%d, %d bits in groups of %d, kind %d\n",
