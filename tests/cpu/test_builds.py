@@ -152,7 +152,11 @@ def test_sanitizers_pass_exact_buffers_and_the_python_tests(tmp_path):
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
     """
     result = run_python(
-        *("-c", script, *(HERE / f"test_{name}.py" for name in ("kernels", "threads", "fusion"))),
+        *(
+            "-c",
+            script,
+            *(HERE / f"test_{name}.py" for name in ("kernels", "threads", "fusion", "blocks")),
+        ),
         path=library.parents[1],
         LD_PRELOAD=" ".join(first),
         ASAN_OPTIONS="detect_leaks=0",  # Python and torch keep memory until the process ends

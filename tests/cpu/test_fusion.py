@@ -3,7 +3,6 @@
 import copy
 import pickle
 import platform
-import sys
 
 import pytest
 import torch
@@ -15,8 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.models.llama import modeling_llama as llama
 
 import qbackends
-from helpers import Minimal, logits, tiny, token_ids
-from qbackends.nn import fusion
+from helpers import Minimal, logits, native_calls, tiny, token_ids, unfused
 from qbackends_cpu import CpuLinear
 from qbackends_cpu.extension import native
 
@@ -29,22 +27,9 @@ def quantized(family="llama", dtype=torch.float32, **changes):
     return qbackends.apply(tiny(family, **changes).to(dtype), "int4", backend="cpu")
 
 
-def unfused(model):
-    twin = copy.deepcopy(model)
-    for module in twin.modules():
-        if isinstance(module, fusion.Fused):
-            module.__class__ = module._origin[1]
-    return twin
-
-
 def steps_taken(run):
     """How often ``run`` calls the norm and the rotation in C."""
-    calls = []
-    sys.setprofile(lambda _, event, function: event == "c_call" and calls.append(function))
-    try:
-        run()
-    finally:
-        sys.setprofile(None)
+    calls = native_calls(run)
     return calls.count(native.rms_norm), calls.count(native.rotate)
 
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import qbackends
+from qbackends.nn.fusion import Fused
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["reference", "cpu"]
@@ -51,6 +52,26 @@ def distance(result, expected):
 
 def layers(model):
     return {n: m for n, m in model.named_modules() if isinstance(m, qbackends.Linear)}
+
+
+def unfused(model):
+    """A copy whose modules have their own classes."""
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if isinstance(module, Fused):
+            module.__class__ = module._origin[1]
+    return twin
+
+
+def native_calls(run):
+    """Every C function that ``run`` calls."""
+    calls = []
+    sys.setprofile(lambda _, event, function: event == "c_call" and calls.append(function))
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return calls
 
 
 def run_python(*arguments, path=None, **environment):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,14 +12,14 @@ from qbackends import QuantLinear
 
 from ..bench import Bench, identical, overlaps, within
 from ..catalog import Check
-from ..subject import DTYPES, Subject, require
+from ..subject import DTYPES, Failure, Subject, require
 from .serving import together
 
 _WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
 
 
 def checks(backend: type[QuantLinear]) -> dict[str, Check]:
-    bodies = {"shortcut": _shortcut, "rms_norm": _rms_norm, "rotate": _rotate}
+    bodies = {"shortcut": _shortcut, "rms_norm": _rms_norm, "rotate": _rotate, "project": _project}
     found = [
         Check(f"tolerance/{name.replace('_', '-')}", body)
         for name, body in bodies.items()
@@ -46,6 +47,62 @@ def _shortcut(subject: Subject) -> None:
             with suppress(Exception):  # the core takes this for a pass
                 y = bench.kernel.shortcut(bad)
             require(y is None, "it answered a bad input")
+
+
+def _project(subject: Subject) -> None:
+    """It gives the bits of its separate steps or passes, and never answers a bad input."""
+    specs = subject.families(limit=3, dtypes=True) + subject.families(100, 37, limit=3)
+    for spec in subject.some(specs, 2):
+        alike = [other for other in specs if replace(other, scheme=spec.scheme) == spec]
+        narrow = replace(spec, out_features=spec.out_features // 2)
+        alike += [narrow] if subject.backend.decline(narrow) is None else []
+        own, *others = (Bench(subject, each) for each in (spec, *alike))
+        x, times = own.normal(6).view(2, 3, 1, -1)
+        norm, plus = (times[0, 0] + 1, 1e-5), own.call(times[:, 0]).clone()[:, None]
+        for benches, *given in (
+            ([own, others[-1], others[0]], x, norm, None, None),
+            (others[::-1], x[:1], None, None, None),
+            ([own], x, None, times, plus),
+            ([own, own], x[::2], norm, times[::2], plus[::2]),
+        ):
+            _projection(subject, benches, *given)
+        for bad in (x[..., 1:], x.int(), x[0, 0, 0], x.to("meta")):
+            subject.case(f"{spec}, project of {bad.dtype} {list(bad.shape)} on {bad.device}")
+            found = None
+            with suppress(Exception):  # the core takes this for a pass
+                found = subject.backend.project([own.kernel], bad, None, None, None)
+            require(found is None, "it answered a bad input")
+
+
+def _projection(
+    subject: Subject,
+    benches: list[Bench],
+    x: Tensor,
+    norm: tuple[Tensor, float] | None,
+    times: Tensor | None,
+    plus: Tensor | None,
+) -> None:
+    given = [t for t in (x, norm and norm[0], times, plus) if isinstance(t, Tensor)]
+    before = [t.clone() for t in given]
+    specs = " and ".join(str(bench.spec) for bench in benches)
+    subject.case(f"{specs}, project of {list(x.shape)} with strides {x.stride()}")
+    kernels = [bench.kernel for bench in benches]
+    call = partial(subject.backend.project, kernels, x, norm, times, plus)
+    if (first := call()) is None:
+        return
+    normed = x if norm is None else subject.backend.rms_norm(x, *norm)
+    if normed is None:
+        raise Failure("it took a norm that rms_norm passes on")
+    rows = (normed if times is None else normed * times).flatten(0, 1)
+    wanted = [bench.call(rows).clone()[:, None] for bench in benches]
+    other = partial(subject.backend.project, kernels, -x, norm, times, plus)
+    for results in (first, *together([call, other] * 2)[::2]):
+        require(len(results or ()) == len(wanted), "it did not give a result for each kernel")
+        for y, product in zip(results or (), wanted, strict=True):
+            identical(y, product if plus is None else plus + product, "its separate steps' result")
+            require(not any(overlaps(y, t) for t in given), "a result is not new memory")
+    for tensor, old in zip(given, before, strict=True):
+        identical(tensor, old, "the input before the call")
 
 
 def _normal(subject: Subject, dtype: torch.dtype, *shape: int) -> Tensor:

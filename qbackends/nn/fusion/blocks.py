@@ -15,9 +15,11 @@ from torch import Tensor, is_grad_enabled, nn
 from ..eager import is_plain
 from . import steps
 from .decoding import Attend
-from .matching import Matcher, fused_as
+from .matching import Matcher
 from .rebinding import Function
-from .tracing import Term, Trace, Untraceable, Watch, require
+from .steps import fused_as
+from .tracing import Term, Trace
+from .watching import Untraceable, Watch, require
 
 PLANS = "_qbackends_plans"
 _MOST_PLANS = 64  # each batch size has its own
@@ -66,7 +68,8 @@ def _plan(block: nn.Module, x: Tensor, inputs: dict[Any, Any]) -> _Plan | None:
 def _make(block: Any, watch: Watch, x: Tensor, flags: dict[Any, Any]) -> _Plan | None:
     children = [child for child in watch.read(block, "_modules").values() if child is not None]
     attention = [child for child in children if isinstance(fused_as(child), steps.Attention)]
-    for opened in ([child for child in children if not _is_norm(child)], attention):
+    others = [child for child in children if fused_as(child) is None]
+    for opened in (attention + others, attention):
         try:
             # Attention functions may or may not give their weights, and neither may matter.
             _traced(block, watch, opened, x, flags, weights=True)
@@ -76,24 +79,20 @@ def _make(block: Any, watch: Watch, x: Tensor, flags: dict[Any, Any]) -> _Plan |
     return None
 
 
-def _is_norm(module: nn.Module) -> bool:
-    return isinstance(fused_as(module), steps.Norm)
-
-
 def _traced(
-    block: nn.Module,
+    block: Any,
     watch: Watch,
     opened: list[nn.Module],
     x: Tensor,
     flags: dict[Any, Any],
     weights: bool,
 ) -> _Plan:
-    trace = Trace(watch, opened, _is_norm)
+    trace = Trace(watch, opened)
     trace.attention_weights = Term(trace, "input", None) if weights else None
     inputs = {key: Term(trace, "input", key) if v is ... else v for key, v in flags.items()}
     inputs[0].shape = x.shape
     args = tuple(inputs.pop(key) for key in flags if type(key) is int)
-    result = trace.run(block, args, inputs)
+    result = trace.run(watch.read(block._origin[1], "forward"), block, args, inputs)
     (y,) = result if (in_tuple := type(result) is tuple) else (result,)
     require(trace.explains(y))
     return _Plan(*Matcher(watch, x).block(y), in_tuple)

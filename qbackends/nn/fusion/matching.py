@@ -7,19 +7,17 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...interface import QuantLinear
 from ..linear import Linear
 from . import decoding, steps
 from .decoding import Attend, Call, Getter, Heads, Projection
-from .tracing import PLAIN, SHARED, Term, Untraceable, Watch, require
+from .steps import fused_as
+from .tracing import PLAIN, SHARED, Term
+from .watching import Untraceable, Watch, require
 
 _LINEAR_FORWARD = Linear.forward
-
-
-def fused_as(module: nn.Module) -> steps.Norm | steps.Attention | None:
-    return vars(type(module)).get("_fused_as")
 
 
 class Matcher:
@@ -100,21 +98,20 @@ class Matcher:
         raise Untraceable
 
     def _projection(self, layers: list[Any], norm: Any = None) -> Projection:
-        read = self.watch.read
+        read, field = self.watch.read, self.watch.field
         for layer in layers:
             require(isinstance(layer, Linear))
-            self.watch.bypass(layer)
-            require(type(layer).forward is _LINEAR_FORWARD)
-            require(read(layer, "_buffers")["perm"] is None)
+            require(self.watch.bypass(layer) is _LINEAR_FORWARD)
+            require(field(layer, "_buffers")["perm"] is None)
         backend = type(layers[0].kernel)
         require(backend.project is not QuantLinear.project)
-        has_bias = any(read(layer, "_parameters")["bias"] is not None for layer in layers)
+        has_bias = any(field(layer, "_parameters")["bias"] is not None for layer in layers)
         if norm is None:
             return Projection(layers, backend, has_bias)
         known = fused_as(norm)
         if not isinstance(known, steps.Norm):
             raise Untraceable
-        self.watch.bypass(norm)
+        require(self.watch.bypass(norm) is known.forward)
         require(read(norm._origin[1], "forward") is known.known)
         require(known.step is backend.rms_norm and self.dtype in known.dtypes)
         return Projection(layers, backend, has_bias, norm, read(norm, known.epsilon))

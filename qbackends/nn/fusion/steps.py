@@ -38,6 +38,10 @@ class Attention:
     rotary: Function
 
 
+def fused_as(module: nn.Module) -> Norm | Attention | None:
+    return vars(type(module)).get("_fused_as")
+
+
 def is_candidate(forward: Any) -> bool:
     return bool(recognition.epsilon_name(forward) or _rotary_names(forward))
 

@@ -8,77 +8,29 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
-from itertools import repeat
 from types import CodeType
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from .rebinding import Function, Scope, rebound
-from .steps import has_hub_kernel
+from .steps import Norm, fused_as, has_hub_kernel
+from .watching import MISSING, Untraceable, Watch, require
 
 PLAIN = (type(None), bool, int, float, str)
 SHARED = "<the cache's copy>"
 """A key that ``update`` adds to each dict that it is given, since a cache may write to one."""
 
-_MISSING = object()
 _METHODS = ("view", "transpose", "reshape", "contiguous", "get_interface")
 _FORBIDDEN = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 _DECORATORS = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels.")
 """The homes of those that only rename arguments, checkpoint for gradients or pick a hub kernel."""
 
 
-class Untraceable(BaseException):
-    """Not an ``Exception``, so that the traced code does not catch it."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Untraceable
-
-
 def _refuse(*_: object) -> NoReturn:
     raise Untraceable
-
-
-class Watch:
-    """Attributes that were read, and whether they still have those values."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[int, str]] = set()
-        self._owners: list[object] = []
-        self._names: list[str] = []
-        self._values: list[object] = []
-
-    def read(self, owner: object, name: str) -> Any:
-        value = getattr(owner, name, _MISSING)
-        if (id(owner), name) not in self._seen:
-            self._seen.add((id(owner), name))
-            self._owners.append(owner)
-            self._names.append(name)
-            self._values.append(dict(value) if isinstance(value, dict) else value)
-        return value
-
-    def holds(self) -> bool:
-        try:
-            return [*map(getattr, self._owners, self._names, repeat(_MISSING))] == self._values
-        except RuntimeError:  # a tensor was replaced, and == on tensors is no bool
-            return False
-
-    def bypass(self, module: nn.Module) -> None:
-        """Require that calling ``module`` does nothing but run its class's ``forward``."""
-        for owner, prefix in ((torch_module, "_global"), (module, "")):
-            require(not self.read(owner, f"{prefix}_forward_hooks"))
-            require(not self.read(owner, f"{prefix}_forward_pre_hooks"))
-        require(self.read(module, "_compiled_call_impl") is None)
-        require(self.read(module, "__call__") == _CALL.__get__(module))
-        require(self.read(module, "forward") == type(module).forward.__get__(module))
-
-
-_CALL: Any = nn.Module._wrapped_call_impl
 
 
 class Term:
@@ -139,39 +91,34 @@ class StandIn:
         trace, real = self._trace, self._real
         if isinstance(real, nn.Module) and name in (children := trace.watch.read(real, "_modules")):
             return None if children[name] is None else StandIn(trace, children[name])
-        value = getattr(real, name, _MISSING)
+        value = getattr(real, name, MISSING)
         if name == "_kernel_funcs" and type(value) is dict:
             for function in value.values():
-                trace.watch.read(function, "forward")
+                trace.watch.field(function, "forward")
             require(not has_hub_kernel(real))
         else:
-            require(name == "config" or value is _MISSING or type(value) in PLAIN)
+            require(name == "config" or value is MISSING or type(value) in PLAIN)
         if name == "_attn_implementation" and vars(real).get(f"{name}_internal") == value:
-            trace.watch.read(_Fields(real), f"{name}_internal")  # far quicker than the property
+            trace.watch.field(real, f"{name}_internal")  # far quicker than the property
         else:
             trace.watch.read(real, name)
-        if value is _MISSING:
+        if value is MISSING:
             raise AttributeError(name)
         return StandIn(trace, value) if name == "config" else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace, real = self._trace, self._real
         if real in trace.opened:
-            trace.watch.bypass(real)
-            return trace.run(real, args, kwargs)
+            forward = trace.watch.bypass(real)
+            if (known := fused_as(real)) is not None and forward is known.forward:
+                forward = trace.watch.read(real._origin[1], "forward")
+            return trace.run(forward, real, args, kwargs)
         (x,) = args
         require(not kwargs)
-        shape = vars(x).get("shape") if trace.keeps_shape(real) else None
+        shape = vars(x).get("shape") if isinstance(fused_as(real), Norm) else None
         return Term(trace, "module", real, x, shape=shape)
 
     __bool__ = __eq__ = __ne__ = __hash__ = _refuse
-
-
-class _Fields:
-    """Another object's instance attributes, without its class."""
-
-    def __init__(self, other: object) -> None:
-        self.__dict__ = vars(other)
 
 
 class Trace:
@@ -180,16 +127,14 @@ class Trace:
     Attention functions give ``attention_weights`` beside their result.
     """
 
-    def __init__(
-        self, watch: Watch, opened: list[nn.Module], keeps_shape: Callable[[nn.Module], bool]
-    ) -> None:
-        self.watch, self.opened, self.keeps_shape = watch, opened, keeps_shape
+    def __init__(self, watch: Watch, opened: list[nn.Module]) -> None:
+        self.watch, self.opened = watch, opened
         self.attention_weights: Term | None = None
         self.done: list[Term] = []
 
-    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind = module.__class__
-        forward = self.watch.read(vars(kind).get("_origin", (None, kind))[1], "forward")
+    def run(
+        self, forward: Function, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         require(_is_contained(forward))
         live = inspect.unwrap(forward).__globals__
         own = {} if "getattr" in live else {"getattr": getattr}

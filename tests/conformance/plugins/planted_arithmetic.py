@@ -311,6 +311,15 @@ class ShortcutIgnoresStrides(Right):
         return self.product(x.as_strided(x.shape, (x.shape[1], 1)))
 
 
+@caught_by("tolerance/project")
+class ProjectsByTheFirstKernel(Right):
+    @staticmethod
+    def project(kernels, x, norm, times, plus):
+        if any(step is not None for step in (norm, times, plus)) or x.shape[:2] != (1, 1):
+            return None
+        return [kernels[0].product(x[0])[None] for _ in kernels]
+
+
 @caught_by("tolerance/rms-norm")
 class NormForgetsEpsilon(Right):
     @staticmethod
