@@ -53,17 +53,17 @@ _LAZY = {
     "Report": "reporting",
     "apply": "patching",
     "evaluate": "evaluation",
-    "load": "checkpoints.loading",
+    "load": "loading",
     "report": "reporting",
     "save": "checkpoints.saving",
 }
 
 if TYPE_CHECKING:
-    from .checkpoints.loading import load
     from .checkpoints.saving import save
     from .evaluation import evaluate
     from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear
+    from .loading import load
     from .nn.linear import Linear
     from .patching import apply
     from .reporting import Report, report

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from . import adoption, planning, surgery
+from . import adoption, integrations, planning, surgery
 from .errors import QuantWarning, UsageError
+from .installing import DEFAULT_HEAD, choose_backends, finish
 from .methods import rtn
-from .nn import fusion, sharded
+from .nn import sharded
 from .nn.linear import Linear
 from .planning import Plan, SchemeRequest, Target
 from .progress import track
@@ -23,13 +23,6 @@ from .weight import QuantWeight
 M = TypeVar("M", bound=nn.Module)
 
 
-class _Default(str):
-    """A default argument that can be told from the same text, passed on purpose."""
-
-
-_HEAD = _Default("int8")
-
-
 def apply(
     model: M,
     scheme: SchemeRequest = None,
@@ -37,7 +30,7 @@ def apply(
     backend: BackendRequest = None,
     calibration: Any = None,
     skip: str | Iterable[str] = (),
-    head: Scheme | str | None = _HEAD,
+    head: Scheme | str | None = DEFAULT_HEAD,
     tokenizer: Any = None,
 ) -> M:
     """Quantize the linear layers of ``model`` in place, and return it.
@@ -62,7 +55,9 @@ def apply(
         )
     selector = Selector.of(backend)
     plan, adopted = planning.plan(model, scheme, skip, head), adoption.targets(model)
-    _respect_earlier_choices(model, plan, scheme is not None, head is not _HEAD, bool(adopted))
+    _respect_earlier_choices(
+        model, plan, scheme is not None, head is not DEFAULT_HEAD, bool(adopted)
+    )
     is_sharded = any(target.part() is not None for target in plan.targets)
     if is_sharded and calibration is not None:
         raise UsageError(
@@ -75,7 +70,7 @@ def apply(
     moves = [] if backend is None else done
     with sharded.together(is_sharded):
         selectors = choose_backends([*adopted, *plan.targets, *moves], selector)
-    asked = {False: scheme, True: None if head is _HEAD else head}
+    asked = {False: scheme, True: None if head is DEFAULT_HEAD else head}
     _warn_if_idle([*done, *adopted], plan, asked, calibration is not None)
 
     # Until the first layer is quantized, the experts' stand-ins can be taken back.
@@ -100,28 +95,16 @@ def apply(
             calibrate(model, plan.targets, calibration, install, tokenizer=tokenizer)
         for target in track(adopted, "Adopting"):
             install(target, adoption.read(target.module, target.name))
+        for target in moves:
+            cast(Linear, target.module)._reselect(selectors[target.name])
     finally:
         for names, original in undo:
             surgery.replace(model, names, original)
-        _mark(model)
+        finish(model)
+        integrations.register()
     for module, reason in plan.floats:
         surgery.keep_float(module, reason)
-    for target in moves:
-        cast(Linear, target.module)._reselect(selectors[target.name])
-    if moves:
-        fusion.fuse(model)
     return model
-
-
-def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, Selector]:
-    """Run the trials for every target, or raise. Gives the selector for each, by name."""
-    selectors = {}
-    for target in track(targets, "Trying backends"):
-        spec = target.local_spec()
-        chosen = selector.for_head(spec) if target.is_head else selector
-        chosen.choose(spec, target.name)
-        selectors[target.name] = chosen
-    return selectors
 
 
 def _respect_earlier_choices(
@@ -180,12 +163,3 @@ def _warn_if_idle(
     else:
         return
     warnings.warn(message, QuantWarning, stacklevel=3)
-
-
-def _mark(model: nn.Module) -> None:
-    """Fuse small steps. Tell transformers, so that it never saves these weights as float ones."""
-    fusion.fuse(model)
-    if "transformers.modeling_utils" in sys.modules:
-        from .integrations.transformers import mark
-
-        mark(model)

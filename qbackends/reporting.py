@@ -45,13 +45,18 @@ class Report:
         parts.append(f"{sum(row.scheme is None for row in self.layers)} float")
         saved = 1 - self.nbytes / max(self.float_nbytes, 1)
         return (
-            f"Layers: {', '.join(parts)}. Memory: {_size(self.float_nbytes)} -> "
-            f"{_size(self.nbytes)} ({saved:.0%} saved)."
+            f"Layers: {', '.join(parts)}. Memory: {size_text(self.float_nbytes)} -> "
+            f"{size_text(self.nbytes)} ({saved:.0%} saved)."
         )
 
     def __repr__(self) -> str:
         rows = [
-            (row.name or "(model)", row.scheme or "float", row.backend or "-", _size(row.nbytes))
+            (
+                row.name or "(model)",
+                row.scheme or "float",
+                row.backend or "-",
+                size_text(row.nbytes),
+            )
             for row in self.layers
         ]
         table = _aligned([("layer", "scheme", "backend", "size"), *rows])
@@ -111,7 +116,7 @@ def _why_float(module: nn.Module) -> str:
     return f"{type(module).__name__} is not a linear layer"
 
 
-def _size(nbytes: int) -> str:
+def size_text(nbytes: int) -> str:
     return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:.1f} KiB"
 
 

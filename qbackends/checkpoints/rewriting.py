@@ -19,9 +19,9 @@ from ..interface import LayerSpec
 from ..scheme import Scheme
 from ..selection import Selector
 from . import native, portability, restoring, saving
+from .assembly import assemble
 from .atomic import TOKENIZER
 from .folder import TEMPLATES, is_companion
-from .loading import assemble
 from .source import Source
 from .stored import UNAPPLIED_ADAPTER, Checkpoint
 

@@ -40,7 +40,7 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and how far a quantized model is from the float one."""
     from .. import evaluation
-    from ..checkpoints.loading import load
+    from ..loading import load
     from ..nn.linear import Linear
     from ..planning import parse_head
 

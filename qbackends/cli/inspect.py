@@ -22,14 +22,15 @@ def inspect(
 
 
 def _lines(found: Any) -> list[str]:
-    from ..reporting import _size
+    from ..reporting import size_text
 
     lines = [found.path, f"Format: {found.format}", f"Model: {found.model_type or 'unknown'}"]
-    lines += [f"File: {name}, {_size(nbytes)}" for name, nbytes in found.files.items()]
+    lines += [f"File: {name}, {size_text(nbytes)}" for name, nbytes in found.files.items()]
     for unit, table in (("layers", found.quantized), ("tensors", found.floats)):
         lines += [
             f"  {kind:<26}{share.count:>6} {unit:<8}{share.weights:>16,} weights"
-            f"{_size(share.nbytes):>13}{8 * share.nbytes / max(share.weights, 1):>7.2f} bits each"
+            f"{size_text(share.nbytes):>13}"
+            f"{8 * share.nbytes / max(share.weights, 1):>7.2f} bits each"
             for kind, share in table.items()
         ]
     if not found.checked_against_config:

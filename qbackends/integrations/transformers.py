@@ -1,88 +1,33 @@
-"""``save_pretrained`` and ``from_pretrained``. Importing this registers us with transformers."""
+"""``from_pretrained``. Importing this registers us with transformers."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from copy import copy
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import planning, surgery
+from .. import installing, planning, surgery
 from ..errors import CheckpointError, UsageError
+from ..marking import METHOD
 from ..methods import rtn
-from ..nn import floats, fusion, sharded, state
+from ..nn import floats, sharded, state
 from ..nn.experts import arrangement
-from ..nn.linear import Linear
 from ..planning import Plan, SchemeRequest
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
 from . import placement
 
-_METHOD = "qbackends"
 _GROUP_BYTES = 5  # at most: a float32 scale and a zero point
-_LEFT_BY_OTHERS = (
-    *("hf_quantizer", "is_quantized", "quantization_method"),
-    *("is_loaded_in_8bit", "is_loaded_in_4bit", "is_8bit_serializable", "is_4bit_serializable"),
-)
 
 
-def mark(model: nn.Module) -> None:
-    """Make ``save_pretrained`` write our format, for each quantized transformers model inside."""
-    outer: list[str] = []
-    for name, module in model.named_modules():
-        if isinstance(module, PreTrainedModel) and any(
-            isinstance(child, Linear) for child in module.modules()
-        ):
-            # Conversions back to a family's stored layout would cut and join packed tensors.
-            module._weight_conversions = []
-            _drop_dead_ties(module)
-            if not name.startswith(tuple(outer)):
-                outer.append(f"{name}." if name else "")
-                _own_config(model, module)
-                module.config.quantization_config = {
-                    "quant_method": _METHOD,
-                    "version": state.VERSION,
-                }
-                if not isinstance(vars(module).get("hf_quantizer"), Quantizer):
-                    for attribute in _LEFT_BY_OTHERS:
-                        vars(module).pop(attribute, None)
-
-
-def _own_config(root: nn.Module, model: Any) -> None:
-    """Give ``model`` a config of its own, since a float model may have been built from the same."""
-    shared = model.config
-    if getattr(shared, "quantization_config", None) is None:
-        own = copy(shared)
-        for module in root.modules():
-            if vars(module).get("config") is shared:
-                vars(module)["config"] = own
-
-
-def _drop_dead_ties(model: Any) -> None:
-    """``tie_weights`` raises at a pattern that matches no parameter, as for a quantized table."""
-    try:
-        model.get_expanded_tied_weights_keys()
-    except ValueError:
-        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-        model._tied_weights_keys = {
-            target: source
-            for target, source in model._tied_weights_keys.items()
-            if all(any(re.match(side, name) for name in names) for side in (target, source))
-        }
-    except AttributeError:  # transformers 4 ties without patterns
-        pass
-
-
-@register_quantization_config(_METHOD)
+@register_quantization_config(METHOD)
 class QuantConfig(QuantizationConfigMixin):
     """For ``from_pretrained(..., quantization_config=)``: ``apply``'s arguments, but for data."""
 
@@ -93,7 +38,7 @@ class QuantConfig(QuantizationConfigMixin):
         backend: BackendRequest = None,
         skip: str | Iterable[str] = (),
         head: Scheme | str | None = "int8",
-        quant_method: str = _METHOD,
+        quant_method: str = METHOD,
         version: int = state.VERSION,
     ) -> None:
         self.quant_method, self.version = quant_method, version
@@ -114,7 +59,7 @@ class QuantConfig(QuantizationConfigMixin):
         }
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
     """Rounds a float checkpoint's weights as transformers reads them, or opens one of ours."""
 
@@ -211,8 +156,7 @@ class Quantizer(HfQuantizer):
             self._open(model)
         else:
             self._install(model)
-        fusion.fuse(model)
-        mark(model)
+        installing.finish(model)
         return model
 
     def _plan(self, model: nn.Module) -> Plan:
@@ -227,8 +171,7 @@ class Quantizer(HfQuantizer):
             name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
         }
         with sharded.together(self._is_sharded):
-            for target in plan.targets:
-                target.local_spec()
+            selectors = installing.choose_backends(plan.targets, selector)
         for target in plan.targets:
             weight = self._weights.pop(target.name, None)
             if weight is None and target.name in streamed:
@@ -236,8 +179,7 @@ class Quantizer(HfQuantizer):
                 continue
             if weight is None:
                 weight = _rounded(target.name, target.matrix(), target.spec.scheme)
-            chosen = selector.for_head(target.local_spec()) if target.is_head else selector
-            surgery.install(model, target, weight, chosen)
+            surgery.install(model, target, weight, selectors[target.name])
         if self._weights:
             raise UsageError(
                 f"The scheme function chose {layer_name(next(iter(self._weights)))} once and not "
@@ -262,13 +204,14 @@ class Quantizer(HfQuantizer):
         model._resolve_parallel_plans = lambda distributed_config: ({}, {}, {})
 
     def _open(self, model: Any) -> None:
-        from ..checkpoints.loading import load  # not at the top: it imports this module
+        from ..checkpoints.assembly import assemble, source_of  # `apply` need not wait for these
 
         distributed_config = getattr(model.config, "distributed_config", None)
-        loaded = load(**self._request, model=type(model), config=model.config)
+        source = source_of(**self._request, model=type(model), config=model.config)
+        loaded = assemble(source, Selector.of(None))
         vars(loaded).pop("generation_config", None)
         vars(model).update(vars(loaded))
-        del loaded, model._resolve_parallel_plans
+        del source, loaded, model._resolve_parallel_plans
         if self._is_sharded:
             placement.shard(model, distributed_config, model._mesh_manager)
         elif _is_spread(self._device_map):

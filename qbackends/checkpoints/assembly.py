@@ -1,4 +1,4 @@
-"""``load``: open a checkpoint, a layer at a time, without ever building the float model."""
+"""Fill an empty model from its checkpoint, rounding the layers that were asked for."""
 
 from __future__ import annotations
 
@@ -11,60 +11,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import patching, planning, surgery
+from .. import planning, surgery
 from ..errors import QuantWarning, UsageError, WeightError
 from ..formats.base import FLOATS
+from ..installing import DEFAULT_HEAD, choose_backends, finish
 from ..methods import rtn
 from ..nn.joined import concatenate
 from ..planning import SchemeRequest, Target
 from ..progress import track
 from ..scheme import Scheme
-from ..selection import BackendRequest, Selector
+from ..selection import Selector
 from ..weight import QuantWeight
 from .restoring import restore
 from .source import Source
 from .stored import Checkpoint, dotted
 
 
-def load(
+def source_of(
     path: str | os.PathLike[str],
-    *,
-    scheme: SchemeRequest = None,
-    backend: BackendRequest = None,
-    dtype: torch.dtype | str | None = None,
-    device: torch.device | str | int = "cpu",
-    calibration: Any = None,
-    skip: str | Iterable[str] = (),
-    head: Scheme | str | None = patching._HEAD,
-    tokenizer: Any = None,
-    model: type | nn.Module | None = None,
-    config: Any = None,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | int,
+    model: type | nn.Module | None,
+    config: Any,
     revision: str | None = None,
     ignore: str | Iterable[str] = (),
-) -> Any:
-    """Open a folder, a weights file or a hub id, and return the model in eval mode.
-
-    Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
-    stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``, ``skip``
-    and ``tokenizer`` mean what they do for ``apply``. With neither, floats stay floats.
-
-    Args:
-        dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
-            float32 on a CPU and "auto" elsewhere.
-        model: a transformers class or Auto class, instead of the config's architecture; or any
-            float module, of which a copy is filled.
-        config: a config, or its file, folder or hub id, for weights that come without one.
-        revision: a branch, tag or commit on the hub.
-        ignore: names or glob patterns of stored tensors to drop.
-    """
-    selector, device = Selector.of(backend), parse_device(device)
+) -> Source:
+    """A checkpoint and its empty model, from the arguments of ``load``."""
+    device = parse_device(device)
     dtype = parse_dtype(dtype, device)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     checkpoint = Checkpoint(path, config=config, revision=revision, ignore=ignore)
-    options = {"tokenizer": tokenizer}
-    return assemble(
-        Source(checkpoint, dtype, device, model), selector, scheme, skip, head, calibration, options
-    )
+    return Source(checkpoint, dtype, device, model)
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -95,7 +72,7 @@ def assemble(
     selector: Selector,
     scheme: SchemeRequest = None,
     skip: str | Iterable[str] = (),
-    head: Scheme | str | None = patching._HEAD,
+    head: Scheme | str | None = DEFAULT_HEAD,
     calibration: Any = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
@@ -104,7 +81,7 @@ def assemble(
     with torch.inference_mode(False), torch.no_grad():
         restore(source, selector)
         targets = _plan(source, scheme, skip, head, calibration is not None)
-        selectors = patching.choose_backends(targets, selector)
+        selectors = choose_backends(targets, selector)
 
         def install(target: Target, weight: QuantWeight) -> nn.Module:
             return surgery.install(model, target, weight, selectors[target.name])
@@ -124,7 +101,7 @@ def assemble(
     source.close()
     for note in checkpoint.notes:
         warnings.warn(f"{checkpoint.folder}: {note}", QuantWarning, stacklevel=3)
-    patching._mark(model)
+    finish(model)
     return model
 
 
@@ -162,7 +139,7 @@ def _plan(
     """The float layers to quantize. Those that stay float get their reasons."""
     model, is_float = source.model, source.checkpoint.format is None
     body = scheme is not None or (calibrated and is_float)
-    with_head = head is not patching._HEAD or (body and is_float)
+    with_head = head is not DEFAULT_HEAD or (body and is_float)
     plan = planning.plan(model, scheme, skip, head)
     reason = "no scheme was asked for" if is_float else "it is float in the checkpoint"
     targets = []

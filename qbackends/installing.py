@@ -1,0 +1,36 @@
+"""What every way of quantizing a model does before its first new layer, and after its last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from .marking import mark
+from .nn.fusion import fuse
+from .planning import Target
+from .progress import track
+from .selection import Selector
+
+
+class _Default(str):
+    """A default argument that can be told from the same text, passed on purpose."""
+
+
+DEFAULT_HEAD = _Default("int8")
+
+
+def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, Selector]:
+    """Run the trials for every target, or raise. Gives the selector for each, by name."""
+    selectors = {}
+    for target in track(targets, "Trying backends"):
+        spec = target.local_spec()
+        chosen = selector.for_head(spec) if target.is_head else selector
+        chosen.choose(spec, target.name)
+        selectors[target.name] = chosen
+    return selectors
+
+
+def finish(model: nn.Module) -> None:
+    fuse(model)
+    mark(model)

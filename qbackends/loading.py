@@ -1,0 +1,55 @@
+"""``load``: open a checkpoint, a layer at a time, without ever building the float model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import integrations
+from .checkpoints.assembly import assemble, source_of
+from .installing import DEFAULT_HEAD
+from .planning import SchemeRequest
+from .scheme import Scheme
+from .selection import BackendRequest, Selector
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    scheme: SchemeRequest = None,
+    backend: BackendRequest = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    calibration: Any = None,
+    skip: str | Iterable[str] = (),
+    head: Scheme | str | None = DEFAULT_HEAD,
+    tokenizer: Any = None,
+    model: type | nn.Module | None = None,
+    config: Any = None,
+    revision: str | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Any:
+    """Open a folder, a weights file or a hub id, and return the model in eval mode.
+
+    Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
+    stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``, ``skip``
+    and ``tokenizer`` mean what they do for ``apply``. With neither, floats stay floats.
+
+    Args:
+        dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
+            float32 on a CPU and "auto" elsewhere.
+        model: a transformers class or Auto class, instead of the config's architecture; or any
+            float module, of which a copy is filled.
+        config: a config, or its file, folder or hub id, for weights that come without one.
+        revision: a branch, tag or commit on the hub.
+        ignore: names or glob patterns of stored tensors to drop.
+    """
+    selector = Selector.of(backend)
+    source = source_of(path, dtype, device, model, config, revision, ignore)
+    loaded = assemble(source, selector, scheme, skip, head, calibration, {"tokenizer": tokenizer})
+    integrations.register()
+    return loaded
