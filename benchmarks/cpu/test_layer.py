@@ -11,7 +11,9 @@ import qbackends
 from qbackends.selection import Selector
 
 SIZE = 4096
-COPIES = 6  # a turn calls several layers, so that it is not mostly the cold start of Python
+# Emptying the cache evicts Python too. So a turn calls layer after layer, as a model does, and at
+# one row int4 reads about as many bytes as the test of bandwidth.
+COPIES = 24
 SCHEMES = ("int4", "int8", "nf4", "fp4", "int3", "int2")
 BANDWIDTH = "reading memory"
 
@@ -81,14 +83,14 @@ def turn(copies, x):
 @pytest.mark.parametrize("rows", [1, 2, 4, 8, 16, 32, 64, 256])
 def test_rows(race, layers, memory, rows):
     x, (flush, stream) = torch.randn(rows, SIZE), memory
-    count = COPIES if rows <= 4 else 1
+    count = max(1, COPIES // rows)
     contenders = {
         name: turn(copies[:count], x.to(dtype)) for name, (copies, dtype) in layers.items()
     }
     if rows == 1:
         contenders[BANDWIDTH] = lambda: stream.sum().numel() * stream.nbytes
     work = f"{rows} row{'s' * (rows > 1)}"
-    rounds = {1: 21, 256: 7}.get(rows, 3)
+    rounds = {1: 21, 256: 7}.get(rows, 5)
     seconds = race.run(f"{work}, ms", contenders, rounds, before=flush.sum)
     race.show(work, {name: seconds[name] * 1e3 for name in layers})
     if rows == 256:

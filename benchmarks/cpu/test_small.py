@@ -68,8 +68,11 @@ def test_compiled(race, int4, tmp_path, monkeypatch):
     compiled = compiled_request(int4.model, plain)
     race.note(f"Compiling took {time.perf_counter() - start:.0f} s, with an empty cache.")
 
-    def turn(request):
-        return lambda: int4.model.generate(**request).shape[1] - 1
+    (unfused,) = models.unfused(models.small_llama(), "int4").values()
 
-    seconds = race.run("compiled", {"compiled": turn(compiled), "default": turn(plain)}, rounds=5)
+    def turn(contender, request):
+        return lambda: contender.model.generate(**request).shape[1] - 1
+
+    turns = {"compiled": turn(int4, compiled), "default": turn(int4, plain)}
+    seconds = race.run("compiled", turns | {"not fused": turn(unfused, plain)}, rounds=5)
     models.show_speed(race, "decoding, tokens/s", seconds)

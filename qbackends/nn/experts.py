@@ -91,15 +91,22 @@ class Experts(Derived):
         if torch.compiler.is_compiling() or not top_k_index.numel():
             return self._traceable(hidden_states, top_k_index, top_k_weights.to(wide))
         count, k = top_k_index.shape
-        experts, order = top_k_index.flatten().sort(stable=True)
-        chosen, sizes = experts.unique_consecutive(return_counts=True)
-        parts = hidden_states.index_select(0, order // k).split(sizes.tolist())
+        if count == 1:  # a decoding step has nothing to sort
+            y = self._each(top_k_index[0], [hidden_states] * k)
+        else:
+            experts, order = top_k_index.flatten().sort(stable=True)
+            chosen, sizes = experts.unique_consecutive(return_counts=True)
+            parts = hidden_states.index_select(0, order // k).split(sizes.tolist())
+            y = self._each(chosen, parts).index_select(0, order.argsort())
+        weighted = y.to(wide).view(count, k, -1) * top_k_weights.unsqueeze(2)
+        return weighted.sum(1).to(hidden_states.dtype)
+
+    def _each(self, chosen: Tensor, parts: Sequence[Tensor]) -> Tensor:
         results = [  # an index past the end is transformers' mark for "no expert here"
-            (self._expert(index, x) if index < self._count else torch.zeros_like(x)).to(wide)
+            self._expert(index, x) if index < self._count else torch.zeros_like(x)
             for index, x in zip(chosen.tolist(), parts, strict=True)
         ]
-        y = torch.cat(results).index_select(0, order.argsort()).view(count, k, -1)
-        return (y * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        return torch.cat(results)
 
     def _traceable(self, hidden_states: Tensor, top_k_index: Tensor, weights: Tensor) -> Tensor:
         """Visits every expert, so that the graph does not depend on the routing."""
@@ -111,7 +118,7 @@ class Experts(Derived):
         return total.to(hidden_states.dtype)
 
     def _expert(self: Any, index: int, x: Tensor) -> Tensor:
-        layers = self._modules[str(index)]
+        layers = self._modules[str(index)]._modules
         if not self.has_gate:
             hidden = self.act_fn(layers["up_proj"](x))
         elif "gate_up_proj" in layers:

@@ -98,7 +98,7 @@ class Linear(Holder):
         perm = self._buffers["perm"]
         x = x.contiguous() if perm is None else x.index_select(1, perm)
         if is_traced(x):
-            y = torch.ops.qbackends.matmul(x, layouts.tensors_of(kernel), kernel.layout_for_ops)
+            y = ops.for_graph(x)(x, layouts.tensors_of(kernel), kernel.layout_for_ops)
         elif is_transformed():
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():

@@ -17,6 +17,8 @@ from ..interface import QuantLinear
 from ..weight import QuantWeight
 from .layouts import restore, spec_of
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)  # torch 2.6 cannot tell
+
 
 def dense_matmul(x: Tensor, weight: QuantWeight) -> Tensor:
     """``x @ W.T`` in plain torch, for the calls that a layer's own kernel cannot take."""
@@ -71,6 +73,17 @@ class IdError(InputError, IndexError):
     """An id lies outside an embedding."""
 
 
+def for_graph(x: Tensor) -> Any:
+    """The operator that multiplies ``x``. Autograd's Python would be a quarter of a compiled step.
+
+    Only ``torch.compile`` may leave it out: it alone traces again when gradients are wanted.
+    """
+    compiled = torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    if compiled and not torch.is_grad_enabled():
+        return torch.ops.qbackends.matmul_no_grad
+    return torch.ops.qbackends.matmul
+
+
 def _matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
     kernel = restore(layout, tensors)
     try:
@@ -102,9 +115,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return result, [None] * len(tensors), None
 
 
+def _fake_matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
+    return x.new_empty(x.shape[0], spec_of(layout).out_features)
+
+
 _library = torch.library.Library("qbackends", "DEF")
 for _name, _real, _fake in (
-    ("matmul", _matmul, lambda x, _, layout: x.new_empty(x.shape[0], spec_of(layout).out_features)),
+    ("matmul", _matmul, _fake_matmul),
+    ("matmul_no_grad", _matmul, _fake_matmul),
     (
         "input_gradient",
         lambda x, tensors, layout: input_gradient(x, restore(layout, tensors).unpack()),

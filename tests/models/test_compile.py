@@ -45,6 +45,20 @@ def test_inductor_with_gradients():
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
 
 
+@pytest.mark.parametrize("how", ["compile", "export", "strict export"])
+def test_a_graph_made_without_gradients_gives_them_later(how):
+    layer = qbackends.Linear.from_float(torch.nn.Linear(8, 4))
+    x = torch.randn(2, 8)
+    with torch.no_grad():
+        if how == "compile":
+            traced = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        else:
+            traced = torch.export.export(layer, (x,), strict=how != "export").module()
+        assert torch.equal(traced(x), layer(x))
+    x.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (traced, layer)))
+
+
 def test_a_kernel_that_holds_more_than_plain_data_still_compiles():
     class Locked(Minimal):
         def __init__(self, weight, spec):

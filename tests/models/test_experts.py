@@ -44,6 +44,7 @@ def test_each_layout_of_the_experts_interface(
     assert len(layers(quantized)) == 6
     expected = dequantized_twin(model, quantized).experts(*inputs)
     assert distance(quantized.experts(*inputs), expected) < 1e-5
+    assert distance(quantized.experts(*(part[3:4] for part in inputs)), expected[3:4]) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
