@@ -106,18 +106,20 @@ class QuantLinear(torch.nn.Module):
         return None
 
     @staticmethod
-    def project(
+    def fused_matmuls(
         kernels: Sequence[QuantLinear],
         x: Tensor,
-        norm: tuple[Tensor, float] | None,
-        times: Tensor | None,
-        plus: Tensor | None,
+        *,
+        norm: tuple[Tensor, float] | None = None,
+        times: Tensor | None = None,
+        plus: Tensor | None = None,
     ) -> list[Tensor] | None:
         """Optional: ``plus + matmul(rms_norm(x, *norm) * times)`` for each kernel, in one step.
 
-        A part that is None is left out. ``kernels`` are one or more of this class; the rest is
-        unchecked, as for ``shortcut``. Give new tensors with the bits of the separate steps, or
-        None to pass.
+        A part that is None is left out. ``kernels`` are one or more of this class, and may differ
+        in scheme and size. The rest is unchecked, as for ``shortcut``: pass unless ``times`` is
+        like ``x``, and ``plus`` like every result. Give new tensors with the bits of the separate
+        steps, or None to pass.
         """
         return None
 

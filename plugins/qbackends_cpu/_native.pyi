@@ -13,7 +13,7 @@ def matmul(
 ) -> None:
     """Each product is four arguments: a weight's shape, data and size, and the result."""
 
-def project(
+def fused_matmuls(
     isa: int,
     dtype: int,
     rows: int,

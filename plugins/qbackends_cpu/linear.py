@@ -90,14 +90,15 @@ class CpuLinear(QuantLinear):
         return y
 
     @staticmethod
-    def project(
+    def fused_matmuls(
         kernels: Sequence[Any],
         x: Tensor,
-        norm: tuple[Tensor, float] | None,
-        times: Tensor | None,
-        plus: Tensor | None,
+        *,
+        norm: tuple[Tensor, float] | None = None,
+        times: Tensor | None = None,
+        plus: Tensor | None = None,
     ) -> list[Tensor] | None:
-        if (steps := fused.steps_around(x, norm, times, plus)) is None or len(kernels) > 4:
+        if (steps := fused.steps_around(x, norm, times, plus)) is None or not 0 < len(kernels) < 5:
             return None
         (*rows, width), results = x.shape, []
         products: list[bytes | int] = []
@@ -112,7 +113,7 @@ class CpuLinear(QuantLinear):
             results.append(y := x.new_empty(*rows, layout.outputs))
             shape, isa, turns = kernel._call
             products += shape, panels.data_ptr(), panels.nbytes, y.data_ptr()
-        native.project(
+        native.fused_matmuls(
             isa, DTYPES[x.dtype], prod(rows), x.data_ptr(), get_num_threads(), turns,
             *steps, *products,
         )  # fmt: skip

@@ -8,10 +8,13 @@ import platform
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
+from itertools import compress
+from types import FunctionType
 
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -45,7 +48,7 @@ def decoded(model, batch=2, **settings):
 def products(model, **settings):
     """How many fused products a token takes. The logits must be those of the model's own code."""
     assert torch.equal(decoded(model, **settings), decoded(unfused(model), **settings))
-    return native_calls(lambda: decoded(model, **settings)).count(native.project) / 2
+    return native_calls(lambda: decoded(model, **settings)).count(native.fused_matmuls) / 2
 
 
 @given(
@@ -67,10 +70,10 @@ def test_a_projection_has_the_bits_of_its_steps(schemes, width, rows, dtype, ste
     norm, (x, times) = llama.LlamaRMSNorm(width).to(dtype), torch.randn(2, rows, width).to(dtype)
     nn.init.normal_(norm.weight)
     plus = torch.randn(rows, 40).to(dtype)
-    given = [(norm.weight, norm.variance_epsilon), times, plus]
-    given = [part if used else None for part, used in zip(given, steps, strict=True)]
+    parts = {"norm": (norm.weight, norm.variance_epsilon), "times": times, "plus": plus}
+    given = dict(compress(parts.items(), steps))
     with torch.no_grad():
-        found = CpuLinear.project([layer.kernel for layer in layers], x, *given)
+        found = CpuLinear.fused_matmuls([layer.kernel for layer in layers], x, **given)
         x = norm(x) if steps[0] else x
         for layer, y in zip(layers, found, strict=True):
             wanted = layer(x * times if steps[1] else x)
@@ -80,14 +83,14 @@ def test_a_projection_has_the_bits_of_its_steps(schemes, width, rows, dtype, ste
 def test_what_c_cannot_take_is_passed_on():
     kernel, other = (qbackends.Linear.from_float(nn.Linear(k, 32)).kernel for k in (32, 64))
     x = torch.randn(2, 32)
-    assert CpuLinear.project([kernel], x, (x[0], 1e-6), x, x) is not None
-    assert CpuLinear.project([kernel, other], x, None, None, None) is None
-    assert CpuLinear.project([kernel] * 5, x, None, None, None) is None
+    assert CpuLinear.fused_matmuls([kernel], x, norm=(x[0], 1e-6), times=x, plus=x) is not None
+    assert CpuLinear.fused_matmuls([kernel, other], x) is None
+    assert CpuLinear.fused_matmuls([kernel] * 5, x) is CpuLinear.fused_matmuls([], x) is None
     for bad in (x.half(), x.mT.contiguous().mT, x[:, :16], x[:0], x.to("meta"), x._neg_view()):
-        assert CpuLinear.project([kernel], bad, None, None, None) is None
-        assert CpuLinear.project([kernel], x, (bad, 1e-6), None, None) is None
-        assert CpuLinear.project([kernel], x, None, bad, None) is None
-        assert CpuLinear.project([kernel], x, None, None, bad) is None
+        assert CpuLinear.fused_matmuls([kernel], bad) is None
+        assert CpuLinear.fused_matmuls([kernel], x, norm=(bad, 1e-6)) is None
+        assert CpuLinear.fused_matmuls([kernel], x, times=bad) is None
+        assert CpuLinear.fused_matmuls([kernel], x, plus=bad) is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -131,7 +134,7 @@ def test_every_hook_sees_every_token(register):
             with getattr(module, register)(lambda module, *_: seen.append(module)):
                 assert torch.equal(decoded(model), before)
             assert seen.count(module) == 3
-            assert native_calls(lambda: decoded(model)).count(native.project) == 16
+            assert native_calls(lambda: decoded(model)).count(native.fused_matmuls) == 16
     seen.clear()
     register = getattr(nn.modules.module, register.replace("_", "_module_", 1))
     with register(lambda module, *_: seen.append(module)):
@@ -213,15 +216,49 @@ def edits_in_place(self, x):
     return self.down_proj(y)
 
 
+def does_no_more(self, x):
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def as_if_stock(function):
+    """What a later transformers might hold."""
+    return FunctionType(function.__code__.replace(co_filename=llama.__file__), vars(llama))
+
+
 @pytest.mark.parametrize(
-    "forward", [logs, calls_twice, branches, writes, asks_the_type, edits_in_place]
+    "forward", [does_no_more, logs, calls_twice, branches, writes, asks_the_type, edits_in_place]
 )
 def test_code_that_does_anything_more_is_run(monkeypatch, forward):
     model = quantized()
     assert products(model) == 8
-    monkeypatch.setattr(llama.LlamaMLP, "forward", forward)
-    assert products(model) == 4
+    monkeypatch.setattr(llama, "SEEN", SEEN, raising=False)
+    monkeypatch.setattr(llama.LlamaMLP, "forward", as_if_stock(forward))
+    assert products(model) == (8 if forward is does_no_more else 4)
     assert all(type(x) is torch.Tensor for x in SEEN)
+
+
+def test_a_patch_is_run_even_where_a_stand_in_would_not_notice(monkeypatch):
+    model = quantized()
+    target, seen = model.model.layers[0].mlp, []
+
+    def forward(self, x, target=target, seen=seen):
+        if self is target:
+            seen.append(x)
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+    moved = FunctionType(forward.__code__, vars(llama), None, forward.__defaults__)
+    for patch in (forward, moved):
+        monkeypatch.setattr(llama.LlamaMLP, "forward", patch)
+        decoded(model)
+    assert [type(x) for x in seen] == [torch.Tensor] * 6
+
+
+def test_inspect_finds_a_fused_module_s_own_code():
+    block = quantized().model.layers[0]
+    for module in (block, block.self_attn, block.input_layernorm):
+        assert inspect.getmodule(type(module)) is llama
+        original = getattr(llama, type(module).__name__)
+        assert inspect.getsource(type(module)) == inspect.getsource(original)
 
 
 def test_what_a_cache_writes_into_the_options_reaches_attention(monkeypatch):
@@ -240,7 +277,7 @@ def test_what_a_cache_writes_into_the_options_reaches_attention(monkeypatch):
     model, marks = quantized(), []
     with torch.no_grad():
         calls = native_calls(lambda: model(token_ids(1, 1), None, None, Marking()))
-    assert (calls.count(native.project), marks) == (8, [True, True])
+    assert (calls.count(native.fused_matmuls), marks) == (8, [True, True])
 
 
 def test_a_failing_backend_is_replaced_in_the_middle_of_a_block(monkeypatch):
@@ -260,10 +297,10 @@ def test_a_failing_backend_is_replaced_in_the_middle_of_a_block(monkeypatch):
 def test_a_wrong_projection_fails_its_trial():
     class Forgetful(CpuLinear):
         @staticmethod
-        def project(kernels, x, norm, times, plus):
-            return CpuLinear.project(kernels, x, norm, times, None)
+        def fused_matmuls(kernels, x, *, plus, **steps):
+            return CpuLinear.fused_matmuls(kernels, x, **steps)
 
-    with pytest.raises(qbackends.BackendError, match=r"project\(\) does not give"):
+    with pytest.raises(qbackends.BackendError, match=r"fused_matmuls\(\) does not give"):
         qbackends.apply(tiny(), backend=Forgetful)
 
 
@@ -280,6 +317,16 @@ def test_gradients_and_checkpointing_use_the_block_s_own_code():
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("start", [tiny, quantized])
+def test_a_block_with_a_wrapped_forward_still_checkpoints(start):
+    model, calls = start(), []
+    add_hook_to_module(model.model.layers[0], ModelHook())
+    qbackends.apply(model, "int4").train().gradient_checkpointing_enable()
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
+    model(token_ids(), use_cache=False).logits.sum().backward()
+    assert len(calls) == 2
+
+
 def test_callers_that_start_together_get_their_own_results():
     model, batches = quantized(), [1, 2, 3] * 2
     with ThreadPoolExecutor(len(batches)) as pool:
@@ -288,20 +335,39 @@ def test_callers_that_start_together_get_their_own_results():
         assert torch.equal(logits, decoded(unfused(model), batch))
 
 
-def test_a_used_model_copies_pickles_and_frees_its_weights():
+def test_a_used_model_copies_and_pickles():
     model = quantized()
     before = decoded(model)
     assert products(copy.deepcopy(model)) == 8
     assert torch.equal(decoded(pickle.loads(pickle.dumps(model))), before)
-    gc.collect()
+
+
+@pytest.fixture
+def no_collector():
     gc.disable()
-    try:
-        kernel = weakref.ref(model.model.layers[0].mlp.up_proj.kernel)
-        model.bfloat16()
-        assert kernel() is None
+    yield
+    gc.enable()
+
+
+def test_what_leaves_a_used_model_is_freed(no_collector):
+    model = quantized()
+    gc.collect()
+    decoded(model)
+    block = model.model.layers[0]
+    gone = weakref.ref(block.mlp.up_proj.kernel)
+    model.bfloat16()
+    assert gone() is None
+
+    with block.mlp.up_proj.register_forward_hook(hook := lambda *_: None):
         decoded(model)
-        block = weakref.ref(model.model.layers[0])
-        del model.model.layers
-        assert block() is None
-    finally:
-        gc.enable()
+    gone, hook = weakref.ref(hook), None
+    assert gone() is None
+
+    decoded(model)
+    gone, block.mlp = weakref.ref(block.mlp), model.model.layers[1].mlp
+    decoded(model, batch=1)
+    assert gone() is None
+
+    gone = [weakref.ref(module) for module in block.modules()]
+    del model.model.layers, block
+    assert not any(reference() is not None for reference in gone)

@@ -19,7 +19,12 @@ _WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
 
 
 def checks(backend: type[QuantLinear]) -> dict[str, Check]:
-    bodies = {"shortcut": _shortcut, "rms_norm": _rms_norm, "rotate": _rotate, "project": _project}
+    bodies = {
+        "shortcut": _shortcut,
+        "rms_norm": _rms_norm,
+        "rotate": _rotate,
+        "fused_matmuls": _fused_matmuls,
+    }
     found = [
         Check(f"tolerance/{name.replace('_', '-')}", body)
         for name, body in bodies.items()
@@ -49,7 +54,7 @@ def _shortcut(subject: Subject) -> None:
             require(y is None, "it answered a bad input")
 
 
-def _project(subject: Subject) -> None:
+def _fused_matmuls(subject: Subject) -> None:
     """It gives the bits of its separate steps or passes, and never answers a bad input."""
     specs = subject.families(limit=3, dtypes=True) + subject.families(100, 37, limit=3)
     for spec in subject.some(specs, 2):
@@ -67,10 +72,10 @@ def _project(subject: Subject) -> None:
         ):
             _projection(subject, benches, *given)
         for bad in (x[..., 1:], x.int(), x[0, 0, 0], x.to("meta")):
-            subject.case(f"{spec}, project of {bad.dtype} {list(bad.shape)} on {bad.device}")
+            subject.case(f"{spec}, fused_matmuls of {bad.dtype} {list(bad.shape)} on {bad.device}")
             found = None
             with suppress(Exception):  # the core takes this for a pass
-                found = subject.backend.project([own.kernel], bad, None, None, None)
+                found = subject.backend.fused_matmuls([own.kernel], bad)
             require(found is None, "it answered a bad input")
 
 
@@ -85,9 +90,10 @@ def _projection(
     given = [t for t in (x, norm and norm[0], times, plus) if isinstance(t, Tensor)]
     before = [t.clone() for t in given]
     specs = " and ".join(str(bench.spec) for bench in benches)
-    subject.case(f"{specs}, project of {list(x.shape)} with strides {x.stride()}")
+    subject.case(f"{specs}, fused_matmuls of {list(x.shape)} with strides {x.stride()}")
     kernels = [bench.kernel for bench in benches]
-    call = partial(subject.backend.project, kernels, x, norm, times, plus)
+    fused = partial(subject.backend.fused_matmuls, kernels, norm=norm, times=times, plus=plus)
+    call, other = partial(fused, x), partial(fused, -x)
     if (first := call()) is None:
         return
     normed = x if norm is None else subject.backend.rms_norm(x, *norm)
@@ -95,7 +101,6 @@ def _projection(
         raise Failure("it took a norm that rms_norm passes on")
     rows = (normed if times is None else normed * times).flatten(0, 1)
     wanted = [bench.call(rows).clone()[:, None] for bench in benches]
-    other = partial(subject.backend.project, kernels, -x, norm, times, plus)
     for results in (first, *together([call, other] * 2)[::2]):
         require(len(results or ()) == len(wanted), "it did not give a result for each kernel")
         for y, product in zip(results or (), wanted, strict=True):

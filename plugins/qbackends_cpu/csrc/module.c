@@ -90,7 +90,7 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t give
 }
 
 /* Products with the steps round them. An address of 0 leaves its step out. */
-static PyObject *project(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fused_matmuls(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     enum { NORM = COMMON, TIMES, PLUS, EPS, FIRST };
     qb_product products[MOST_PRODUCTS];
     int64_t n[EPS];
@@ -185,7 +185,7 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(matmul), FAST(project), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
+    FAST(matmul), FAST(fused_matmuls), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
     {"isas", isas, METH_NOARGS, NULL}, {0},
 };
 

@@ -1,7 +1,8 @@
 """The ``forward`` of a fused decoder block, which makes one token without calling its children.
 
 A plan comes from a trace of the block's own code, and holds for one kind of call and for as long as
-all that the code read stays the same. It keeps no weight and nothing of any call.
+all that the code read stays the same. It keeps nothing of any call. It does hold the block's
+modules, so one that is replaced is freed when the block next decodes.
 """
 
 from __future__ import annotations
@@ -60,8 +61,8 @@ def _plan(block: nn.Module, x: Tensor, inputs: dict[Any, Any]) -> _Plan | None:
         watch = Watch()
         # A strong reference would be a cycle, and a deleted model would keep its memory for long.
         plan = _make(weakref.proxy(block), watch, x, dict(zip(inputs, flags, strict=True)))
-        kept = plans if len(plans) < _MOST_PLANS else {}
-        block.__dict__[PLANS] = {**kept, kind: (watch, plan)}
+        kept = [(key, entry) for key, entry in plans.items() if entry[0].holds()]
+        block.__dict__[PLANS] = dict([*kept[1 - _MOST_PLANS :], (kind, (watch, plan))])
     return plan
 
 
@@ -92,7 +93,10 @@ def _traced(
     inputs = {key: Term(trace, "input", key) if v is ... else v for key, v in flags.items()}
     inputs[0].shape = x.shape
     args = tuple(inputs.pop(key) for key in flags if type(key) is int)
-    result = trace.run(watch.read(block._origin[1], "forward"), block, args, inputs)
-    (y,) = result if (in_tuple := type(result) is tuple) else (result,)
-    require(trace.explains(y))
+    try:
+        result = trace.run(watch.read(block._origin[1], "forward"), block, args, inputs)
+        (y,) = result if (in_tuple := type(result) is tuple) else (result,)
+        require(trace.explains(y))
+    finally:
+        vars(trace).clear()  # it and its terms are a cycle, which would keep the layers alive
     return _Plan(*Matcher(watch, x).block(y), in_tuple)

@@ -20,6 +20,13 @@ _NO_STEPS = (QuantLinear.rms_norm, QuantLinear.rotate)
 class Fused(Derived):
     """Mixed into a module's class. A copy stays fused; a pickle holds the module's own class."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_origin" in vars(cls):  # so that `inspect` finds the module and source of the original
+            for name in ("__module__", "__firstlineno__"):
+                if name in vars(cls._origin[1]):
+                    setattr(cls, name, getattr(cls._origin[1], name))
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = dict(super().__reduce_ex__(protocol)[2])
         state.pop(blocks.PLANS, None)
@@ -68,6 +75,8 @@ def fuse(model: nn.Module) -> None:
     offers = ((k.rms_norm, k.rotate) for k in sorted(kernels, key=lambda k: (-k.priority, k.name)))
     offer = next((offer for offer in offers if offer != _NO_STEPS), None)
     for module in model.modules():
+        if isinstance(module, _Block) and _is_wrapped(module):
+            continue
         if isinstance(module, Fused) and "_origin" in vars(type(module)):
             module.__class__ = module._origin[1]  # type: ignore[assignment]
             vars(module).pop(blocks.PLANS, None)
@@ -85,10 +94,18 @@ def fuse(model: nn.Module) -> None:
             fused = _mixin(offer).combined_with(type(module))
             if "_fused_as" in vars(fused):
                 module.__class__ = fused
-    if any(kernel.project is not QuantLinear.project for kernel in kernels):
+    if any(k.fused_matmuls is not QuantLinear.fused_matmuls for k in kernels):
         for module in modules:
-            if not isinstance(module, Derived) and blocks.is_candidate(module):
+            if not (isinstance(module, Derived) or _is_wrapped(module)) and blocks.is_candidate(
+                module
+            ):
                 module.__class__ = _Block.combined_with(type(module))
+
+
+def _is_wrapped(block: nn.Module) -> bool:
+    """Then it keeps its class: the wrapper holds that class's ``forward``, which would no longer
+    checkpoint for gradients."""
+    return "forward" in vars(block)
 
 
 @cache

@@ -59,7 +59,7 @@ class Projection:
                 return None
             norm = weight, self.epsilon
         if {type(x), type(times), type(plus)} <= _ORDINARY:
-            return self.backend.project(kernels, x, norm, times, plus)
+            return self.backend.fused_matmuls(kernels, x, norm=norm, times=times, plus=plus)
         return None
 
 

@@ -104,7 +104,7 @@ class Matcher:
             require(self.watch.bypass(layer) is _LINEAR_FORWARD)
             require(field(layer, "_buffers")["perm"] is None)
         backend = type(layers[0].kernel)
-        require(backend.project is not QuantLinear.project)
+        require(backend.fused_matmuls is not QuantLinear.fused_matmuls)
         has_bias = any(field(layer, "_parameters")["bias"] is not None for layer in layers)
         if norm is None:
             return Projection(layers, backend, has_bias)

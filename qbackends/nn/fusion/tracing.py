@@ -1,7 +1,8 @@
 """Run a module's own code on stand-ins, to learn which calls it makes and what that depends on.
 
 A stand-in allows only what a plain decoder block does. Anything else, above all a branch on a
-tensor, ends the trace. Nothing real is called or written.
+tensor, ends the trace. Some things no stand-in can notice, such as ``self is other``. So only code
+from transformers' own model files is traced: a patch or a subclass's ``forward`` is always run.
 """
 
 from __future__ import annotations
@@ -161,12 +162,14 @@ class Trace:
 
 
 def _is_contained(function: Function) -> bool:
-    """Whether its code reaches nothing but its arguments and its globals."""
+    """Whether it is transformers' own, and reaches nothing but its arguments and its globals."""
     while (inner := getattr(function, "__wrapped__", None)) is not None:
         if not function.__globals__.get("__name__", "").startswith(_DECORATORS):
             return False
         function = inner
-    return _has_no_reach(function.__code__)
+    home, code = function.__globals__, function.__code__
+    is_stock = home["__name__"].startswith("transformers.models.")
+    return is_stock and code.co_filename == home["__file__"] and _has_no_reach(code)
 
 
 @cache

@@ -23,8 +23,12 @@ def require(condition: object) -> None:
         raise Untraceable
 
 
+def _keys(fields: dict[str, Any], name: str, _: object) -> tuple[Any, ...]:
+    return tuple(fields[name])
+
+
 class Watch:
-    """What was read, and whether it still has those values. Checking runs no Python of its own."""
+    """What was read, and whether it still has those values. Checking it must be quick."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[int, str]] = set()
@@ -56,8 +60,9 @@ class Watch:
     def bypass(self, module: nn.Module) -> Any:
         """The ``forward`` of its class, provided that calling ``module`` runs nothing else."""
         for hooks in ("_forward_hooks", "_forward_pre_hooks"):
-            require(not self.field(torch_module, f"_global{hooks}"))
-            require(not self.field(module, hooks))
+            for owner, name in ((torch_module, f"_global{hooks}"), (module, hooks)):
+                # Only their keys are kept, so that a hook is freed once it is removed.
+                require(not self.read(vars(owner), name, _keys if vars(owner)[name] else dict.get))
         require(self.field(module, "_compiled_call_impl") in (None, MISSING))
         require(self.field(module, "forward") is MISSING)
         kind = self.read(module, "__class__")

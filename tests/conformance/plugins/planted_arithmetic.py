@@ -311,11 +311,11 @@ class ShortcutIgnoresStrides(Right):
         return self.product(x.as_strided(x.shape, (x.shape[1], 1)))
 
 
-@caught_by("tolerance/project")
-class ProjectsByTheFirstKernel(Right):
+@caught_by("tolerance/fused-matmuls")
+class FusesWithTheFirstKernel(Right):
     @staticmethod
-    def project(kernels, x, norm, times, plus):
-        if any(step is not None for step in (norm, times, plus)) or x.shape[:2] != (1, 1):
+    def fused_matmuls(kernels, x, **steps):
+        if any(step is not None for step in steps.values()) or x.shape[:2] != (1, 1):
             return None
         return [kernels[0].product(x[0])[None] for _ in kernels]
 
