@@ -103,7 +103,7 @@ def test_what_c_cannot_take_is_passed_on():
         ("mistral", {"sliding_window": 4}, 8),
         ("qwen2", {}, 8),
         ("qwen3", {}, 8),
-        ("mixtral", {}, 4),
+        ("mixtral", {}, 0 if transformers.__version__.startswith("4.") else 4),
         ("granite", {"residual_multiplier": 0.5}, 0),
     ],
 )
