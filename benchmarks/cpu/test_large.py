@@ -25,7 +25,7 @@ def test_prompt(race, contenders):
 
 
 def test_decoding(race, contenders):
-    seconds = race.run("decoding", models.turns(contenders, 1, 24, fewer=["float32"]), rounds=5)
+    seconds = race.run("decoding", models.turns(contenders, 1, 24, fewer=["float32"]), rounds=15)
     models.show_speed(race, "decoding, tokens/s", seconds)
     models.show_setup(race, contenders)
     race.against("decoding", "qbackends int4", "float32", 6)

@@ -48,15 +48,15 @@ def test_callers(race, int4):
 
     def threads(count):
         with ThreadPoolExecutor(count) as pool:
-            return sum(call.result() for call in [pool.submit(generate) for _ in range(count)])
+            return sum(call.result() for call in [pool.submit(generate) for _ in range(CALLERS)])
 
     together = f"{CALLERS} threads together"
     callers = {
         together: lambda: threads(CALLERS),
         "one thread": lambda: threads(1),
-        "the main thread": generate,
+        "the main thread": lambda: sum(generate() for _ in range(CALLERS)),
     }
-    models.show_speed(race, "tokens/s in all", race.run("callers", callers, rounds=3, warm_up=0))
+    models.show_speed(race, "tokens/s in all", race.run("callers", callers, rounds=7, warm_up=0))
     race.against("int4", together, "one thread", 0.9)
     race.against("int4", together, "the main thread", 0.9)
 
