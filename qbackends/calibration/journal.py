@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from .. import __version__
-from ..errors import CheckpointError, describe
+from ..errors import CheckpointError, QuantWarning, describe
 from ..planning import Target
 from ..weight import QuantWeight
+
+_LAYER_FILE = "[0-9a-f]" * 24 + ".*"
+_BORROWED = "borrowed"  # in a file's metadata: the folder was there before the journal
 
 
 def digest(items: Iterable[object]) -> str:
@@ -32,6 +36,44 @@ def digest(items: Iterable[object]) -> str:
     return state.hexdigest()
 
 
+def _layers(folder: Path) -> dict[Path, dict[str, str]]:
+    """The files that a journal wrote, with their metadata. A name alone does not prove that."""
+    found = {}
+    for path in folder.glob(_LAYER_FILE):
+        if path.suffix in (".safetensors", ".tmp") and path.is_file() and not path.is_symlink():
+            try:
+                with safe_open(path, "pt") as file:
+                    notes = file.metadata() or {}
+            except (OSError, SafetensorError):
+                continue  # someone else's, or damaged, in which case its layer overwrites it
+            if notes.keys() - {_BORROWED} == {"key"} and len(notes["key"]) == len(digest(())):
+                found[path] = notes
+    return found
+
+
+def discard(folder: Path) -> None:
+    """Remove what journals wrote in ``folder``, and the folder too if a journal made it."""
+    try:
+        layers = _layers(folder)
+        for path in layers:
+            path.with_suffix(".tmp").unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+        if _is_made(layers) and not folder.is_symlink() and not any(folder.iterdir()):
+            folder.rmdir()
+    except OSError as error:
+        warnings.warn(
+            f"The finished layers in '{folder}' cannot be removed ({describe(error)}). "
+            "They are no longer needed, so you can delete them.",
+            QuantWarning,
+            stacklevel=2,
+        )
+
+
+def _is_made(layers: dict[Path, dict[str, str]]) -> bool:
+    """Whether a journal made the folder that holds ``layers``."""
+    return bool(layers) and not any(_BORROWED in notes for notes in layers.values())
+
+
 class Journal:
     """A file for each layer in ``folder``; with no folder, nothing is kept.
 
@@ -41,10 +83,16 @@ class Journal:
 
     def __init__(self, folder: Path | None, run: Iterable[object]) -> None:
         self.folder, self._key = folder, ""
+        self._notes: dict[str, str] = {}
         if folder is not None:
             self._key = digest((__version__, digest(run)))
             try:
+                existed = folder.is_dir()
                 folder.mkdir(parents=True, exist_ok=True)
+                if not existed:
+                    folder.rmdir()  # it comes with the first layer: an empty one is the user's
+                elif not _is_made(_layers(folder)):
+                    self._notes[_BORROWED] = "yes"
             except OSError as error:
                 raise self._unwritable(error) from error
 
@@ -53,9 +101,11 @@ class Journal:
         return self.folder / f"{digest([target.name])[:24]}.safetensors"
 
     def _unwritable(self, error: Exception) -> CheckpointError:
+        is_taken = isinstance(error, FileExistsError)
+        remedy = "Move what has that name" if is_taken else "Make it writable and free some space"
         return CheckpointError(
             f"Finished layers cannot be kept in '{self.folder}' ({describe(error)}). "
-            "Free some space there or choose another folder, and run the command again."
+            f"{remedy}, or choose another output folder, and run the command again."
         )
 
     def read(self, target: Target, matrix: Tensor) -> QuantWeight | None:
@@ -78,8 +128,12 @@ class Journal:
             return
         tensors = dict(sorted(weight.tensors().items()))
         draft = self._path(target).with_suffix(".tmp")
+        notes = {"key": digest((self._key, *tensors.values())), **self._notes}
         try:
-            save_file(tensors, draft, {"key": digest((self._key, *tensors.values()))})
+            self.folder.mkdir(exist_ok=True)
+            draft.unlink(missing_ok=True)
+            # save_file writes through a file of a random name, which a kill would leave behind.
+            draft.write_bytes(save(tensors, notes))
             os.replace(draft, self._path(target))
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from error

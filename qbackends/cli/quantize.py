@@ -1,6 +1,5 @@
 """``qbackends quantize``."""
 
-import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,7 +53,7 @@ def quantize(
     ranks: Any = nullcontext((0, device))
     data = calibration if calibration is None or calibration == "self" else Path(calibration)
     if calibration is not None:
-        from ..calibration import torchrun
+        from ..calibration import journal, torchrun
 
         ranks = torchrun(device)
     with ranks as (rank, where):
@@ -63,6 +62,6 @@ def quantize(
         if rank == 0:
             written = rewriting.write_beside(result, checkpoint, out, layout)
             if calibration is not None:
-                shutil.rmtree(resume, ignore_errors=True)
+                journal.discard(resume)
             print(report(result).summary().replace(" on reference", ""))
             print(f"Wrote {out} in the format {written}.")
