@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from .. import __version__
@@ -19,6 +20,7 @@ from ..planning import Target
 from ..weight import QuantWeight
 
 _LAYER_FILE = "[0-9a-f]" * 24 + ".*"
+_HEADER_BYTES = 4096
 _BORROWED = "borrowed"  # in a file's metadata: the folder was there before the journal
 
 
@@ -36,19 +38,22 @@ def digest(items: Iterable[object]) -> str:
     return state.hexdigest()
 
 
+def _notes(path: Path) -> dict[str, str]:
+    """The metadata of a file that a journal wrote, even in part; of anything else, nothing."""
+    if path.suffix not in (".safetensors", ".tmp") or path.is_symlink() or not path.is_file():
+        return {}
+    try:
+        with path.open("rb") as file:  # safe_open refuses a cut file, and a path that is not UTF-8
+            size = int.from_bytes(file.read(8), "little")
+            notes = json.loads(file.read(min(size, _HEADER_BYTES)))["__metadata__"]
+        return notes if len(notes["key"]) == len(digest(())) else {}
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
 def _layers(folder: Path) -> dict[Path, dict[str, str]]:
     """The files that a journal wrote, with their metadata. A name alone does not prove that."""
-    found = {}
-    for path in folder.glob(_LAYER_FILE):
-        if path.suffix in (".safetensors", ".tmp") and path.is_file() and not path.is_symlink():
-            try:
-                with safe_open(path, "pt") as file:
-                    notes = file.metadata() or {}
-            except (OSError, SafetensorError):
-                continue  # someone else's, or damaged, in which case its layer overwrites it
-            if notes.keys() - {_BORROWED} == {"key"} and len(notes["key"]) == len(digest(())):
-                found[path] = notes
-    return found
+    return {path: notes for path in folder.glob(_LAYER_FILE) if (notes := _notes(path))}
 
 
 def discard(folder: Path) -> None:
@@ -113,12 +118,12 @@ class Journal:
         if self.folder is None:
             return None
         self._key = digest((self._key, target.name, matrix))
+        path = self._path(target)
         try:
-            with safe_open(self._path(target), "pt") as file:
-                tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
-                if (file.metadata() or {}).get("key") != digest((self._key, *tensors.values())):
-                    return None
+            tensors = {name: t.clone() for name, t in sorted(load(path.read_bytes()).items())}
         except (OSError, SafetensorError):
+            return None
+        if _notes(path).get("key") != digest((self._key, *tensors.values())):
             return None
         return QuantWeight(target.spec.scheme, target.spec.in_features, **tensors)
 

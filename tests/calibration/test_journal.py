@@ -96,3 +96,9 @@ def test_layers_that_cannot_be_removed_get_a_warning(quantize, partial):
     next(partial.iterdir()).with_suffix(".tmp").mkdir()
     with pytest.warns(QuantWarning, match="cannot be removed"):
         journal.discard(partial)
+
+
+def test_layers_are_found_in_a_folder_whose_name_is_not_utf8(quantize, partial, tmp_path):
+    quantize(limit=2)
+    journal.discard(odd := partial.rename(tmp_path / os.fsdecode(b"caf\xe9")))
+    assert not odd.exists()
