@@ -5,9 +5,10 @@ import re
 from dataclasses import asdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from qbackends.cli.printing import escape, plain_console
 
 from .results import BAD, TOPICS, Result, Run, tally
 
@@ -18,6 +19,7 @@ _LEGEND = (
     "Numbers count cases. A decline is never a pass. Interpreted kernels did not run on their "
     "hardware, and compiled ones did not run at all."
 )
+_MARKDOWN = re.compile(r"[`*<|~]|\\(?=\W)|(?<=\])\(|&(?=#?\w+;)|\b_|_\b")
 
 
 def cell(results: list[Result]) -> str:
@@ -103,32 +105,43 @@ def _verdicts(run: Run) -> list[tuple[str, str]]:
 
 
 def show(run: Run) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     if not console.is_terminal:
         console.width = 200
+
+    def say(text: str, style: str | None = None) -> None:
+        console.print(escape(text, keep="\n"), style=style, soft_wrap=True)
+
     for title, text in _failures(run):
-        console.print(title, style="bold red", soft_wrap=True)
-        console.print("".join(f"  {line}\n" for line in text.splitlines()), soft_wrap=True)
-    console.print("\n".join(header(run)), soft_wrap=True)
+        say(title, "bold red")
+        say("".join(f"  {line}\n" for line in text.removesuffix("\n").split("\n")))
+    say("\n".join(header(run)))
     if run.results:
         head, *rows = matrix(run)
-        table = Table(*head)
+        table = Table(*map(escape, head))
         for row in rows:
             table.add_row(*(Text(text, _COLOURS.get(text.split()[0].lower(), "")) for text in row))
         console.print(table)
-        console.print("\n".join([_LEGEND, *omissions(run)]), style="dim", soft_wrap=True)
+        say("\n".join([_LEGEND, *omissions(run)]), "dim")
     for word, line in _verdicts(run):
-        console.print(line, style=f"bold {_COLOURS.get(word, 'yellow')}", soft_wrap=True)
+        say(line, f"bold {_COLOURS.get(word, 'yellow')}")
+
+
+def _literal(text: str) -> str:
+    """One line of Markdown that shows ``text`` as it is."""
+    return _MARKDOWN.sub(r"\\\g<0>", escape(text))
 
 
 def markdown(run: Run) -> str:
     head, *rows = matrix(run)
-    lines = ["# qbackends conformance", "", *(f"- **{line}**" for _, line in _verdicts(run))]
-    lines += [*(f"- {line}" for line in header(run)), ""]
-    lines += [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
-    lines += ["", _LEGEND, "", *(f"- {line}" for line in omissions(run))]
+    lines = ["# qbackends conformance", ""]
+    lines += [f"- **{_literal(line)}**" for _, line in _verdicts(run)]
+    lines += [*(f"- {_literal(line)}" for line in header(run)), ""]
+    lines += [f"| {' | '.join(map(_literal, row))} |" for row in (head, ["---"] * len(head), *rows)]
+    lines += ["", _LEGEND, "", *(f"- {_literal(line)}" for line in omissions(run))]
     for title, text in _failures(run):
-        lines += ["", f"## {title}", "", "```", text, "```"]
+        fence = "`" + max(["``", *re.findall("`+", text)], key=len)
+        lines += ["", f"## {_literal(title)}", "", fence, escape(text, keep="\n"), fence]
     return "\n".join(lines) + "\n"
 
 
@@ -183,4 +196,4 @@ def junit(run: Run) -> str:
             suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     indent(root)
     # XML cannot hold control characters, and a backend's output may.
-    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", tostring(root, "unicode")) + "\n"
+    return escape(tostring(root, "unicode"), keep="\n\t") + "\n"

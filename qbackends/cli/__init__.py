@@ -1,5 +1,6 @@
 """The ``qbackends`` command. Each command imports torch only when it runs, so help is instant."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from .doctor import doctor
 from .eval import evaluate
 from .generate import generate
 from .inspect import inspect
+from .printing import escape
 from .quantize import quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -45,13 +47,16 @@ def main() -> None:
 
     def format_warning(message: Any, category: type[Warning], *rest: Any, **more: Any) -> str:
         ours = issubclass(category, QuantWarning)
-        return f"Warning: {message}\n" if ours else standard(message, category, *rest, **more)
+        text = f"Warning: {message}\n" if ours else standard(message, category, *rest, **more)
+        return escape(text, keep="\n")
 
     warnings.formatwarning = format_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is
     try:
         app(prog_name="qbackends")
     except Error as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(escape(f"Error: {error}", keep="\n"))
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
+from .printing import escape
 
 FORMAT_HELP = (
     "gptq, compressed-tensors, awq, bitsandbytes or qbackends. "
@@ -40,4 +41,5 @@ def convert(
     if checkpoint.format is None:
         raise UsageError(f"{source} is a float checkpoint. Use `qbackends quantize`.")
     written = rewriting.write_beside(rewriting.convert(checkpoint), checkpoint, out, layout)
-    print(f"Wrote {out}: {checkpoint.format.name} -> {written}, with every weight unchanged.")
+    change = f"{checkpoint.format.name} -> {written}"
+    print(escape(f"Wrote {out}: {change}, with every weight unchanged."))

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from .printing import escape, plain_console
+
 
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -37,18 +39,18 @@ def doctor(
 
 
 def _show(result: dict[str, Any]) -> None:
-    from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     machine = result["machine"]
-    console = Console(markup=False, highlight=False)
-    console.print(
+    console = plain_console()
+    hardware = (
         f"{machine['system']}, {machine['cpu']}, {machine['threads']} threads on "
         f"{machine['cores']} cores; accelerators: {', '.join(machine['accelerators']) or 'none'}"
     )
     versions = result["versions"].items()
-    console.print(", ".join(f"{name} {version or 'not installed'}" for name, version in versions))
+    packages = ", ".join(f"{name} {version or 'not installed'}" for name, version in versions)
+    console.print(escape(hardware), escape(packages), sep="\n")
     table = Table("backend", "verdict", Column("details", overflow="fold"), show_lines=True)
     for backend in result["backends"]:
         schemes: dict[str, list[str]] = {}
@@ -57,5 +59,6 @@ def _show(result: dict[str, Any]) -> None:
         ran = [f"ran {', '.join(names)} in {place}" for place, names in schemes.items()]
         colour = {"ok": "green", "unavailable": "yellow", "failed": "red"}[backend["status"]]
         lines = filter(None, [backend["details"], *ran, *backend["reasons"]])
-        table.add_row(backend["name"], Text(backend["status"], colour), "\n".join(lines))
+        details = escape("\n".join(lines), keep="\n")
+        table.add_row(escape(backend["name"]), Text(backend["status"], colour), details)
     console.print(table)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError
+from .printing import escape, plain_console
 
 
 def evaluate(
@@ -82,10 +83,9 @@ def _finite(value: Any) -> Any:
 
 
 def _show(result: dict[str, Any], is_quantized: bool) -> None:
-    from rich.console import Console
     from rich.table import Column, Table
 
-    console = Console(markup=False, highlight=False)
+    console = plain_console()
     summary = Table("measure", Column("value", justify="right"))
     for label, key, style in (
         ("tokens scored", "tokens", ","),
@@ -100,7 +100,7 @@ def _show(result: dict[str, Any], is_quantized: bool) -> None:
     if result["layers"]:
         worst = Table(Column("layers that lose most", overflow="fold"), "scheme", "output error")
         for layer in result["layers"]:
-            worst.add_row(layer["name"], layer["scheme"], f"{layer['error']:.1%}")
+            worst.add_row(escape(layer["name"]), layer["scheme"], f"{layer['error']:.1%}")
         console.print(worst)
     if result["kl"] is None:
         option = "--reference FLOAT_MODEL" if is_quantized else "--scheme int4"

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError, describe
+from .printing import escape, plain_console
 
 Option = typer.Option
 
@@ -35,13 +36,13 @@ def generate(
     show_report: Annotated[bool, Option("--report", help="List every layer.")] = False,
 ) -> None:
     """Quantize a model and stream its answer. The answer goes to stdout, the rest to stderr."""
-    from rich.console import Console
-
     from ..scheme import Scheme
 
     if scheme is not None and scheme != "float":
         Scheme.parse(scheme)
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise UsageError("The prompt has bytes that are not valid text. Give it in UTF-8.")
+    console = plain_console(stderr=True, soft_wrap=True)
     with console.status("Starting torch"):
         import qbackends
 
@@ -51,7 +52,7 @@ def generate(
 
     selector = Selector(backend or None)
     options: dict[str, Any] = {} if head is None else {"head": parse_head(head)}
-    console.print(f"Loading {model}", style="dim")
+    console.print(f"Loading {escape(model)}", style="dim")
     checkpoint = Checkpoint(model)
     if scheme is None and checkpoint.format is None:
         scheme = "int8"
@@ -65,7 +66,7 @@ def generate(
         **options,
     )
     report = qbackends.report(loaded)
-    console.print(str(report) if show_report else report.summary(), style="dim")
+    console.print(escape(report if show_report else report.summary(), keep="\n"), style="dim")
     request = _request(loaded, tokenizer, inputs, max_new_tokens, temperature)
     if compiled:
         start = time.perf_counter()
@@ -161,6 +162,10 @@ def _stream(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[float]:
         def put(self, value: Any) -> None:
             times.append(time.perf_counter())  # the first call brings the prompt
             super().put(value)
+
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            shown = escape(text, keep="\n\t") if sys.stdout.isatty() else text
+            super().on_finalized_text(shown, stream_end)
 
     # Inference mode is quicker, but the step was compiled outside it.
     with torch.inference_mode("compile_config" not in request):

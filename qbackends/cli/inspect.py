@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from .printing import escape
+
 
 def inspect(
     checkpoint: Annotated[str, typer.Argument(help="A hub id, folder or weights file.")],
@@ -16,7 +18,7 @@ def inspect(
     from ..checkpoints.stored import Checkpoint
 
     found = examine(Checkpoint(checkpoint))
-    print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(_lines(found)))
+    print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(map(escape, _lines(found))))
     if found.damage:
         raise typer.Exit(1)
 

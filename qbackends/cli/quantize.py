@@ -8,6 +8,7 @@ import typer
 
 from ..errors import UsageError
 from .convert import FORMAT_HELP, IGNORE_HELP, check_output
+from .printing import escape
 
 Option = typer.Option
 
@@ -63,5 +64,5 @@ def quantize(
             written = rewriting.write_beside(result, checkpoint, out, layout)
             if calibration is not None:
                 journal.discard(resume)
-            print(report(result).summary().replace(" on reference", ""))
-            print(f"Wrote {out} in the format {written}.")
+            print(escape(report(result).summary().replace(" on reference", ""), keep="\n"))
+            print(escape(f"Wrote {out} in the format {written}."))
