@@ -1,6 +1,10 @@
-"""Folders written by the real tools, with logits from each tool's own dequantization."""
+"""Folders written by the real tools, with logits from each tool's own dequantization.
+
+samples/make.py makes the committed ones. Larger ones are tested too, if they lie beside the clone.
+"""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +13,36 @@ from safetensors.torch import load_file
 import qbackends
 from qbackends.checkpoints.saving import WRITABLE
 
-TOOLS = {"autoawq": 2, "autogptq": 6, "bnb": 5, "gptqmodel": 6, "llmcompressor": 3}
+SAMPLES = Path(__file__).with_name("samples")
+COMMITTED = [
+    "autoawq-gemm",
+    "autogptq-act-order",
+    "autoround-asym-awq",
+    "autoround-asym-mixed",
+    "autoround-sym",
+    "bnb-nf4-double",
+    "gptqmodel-asym",
+    "llmcompressor-input-scale",
+    "llmcompressor-kv-scales",
+    "llmcompressor-w4a16",
+]
+# The least number of folders that each tool has beside the clone.
+BESIDE = {"autoawq": 2, "autogptq": 6, "bnb": 5, "gptqmodel": 6, "llmcompressor": 3}
+WARNED = {
+    "autogptq-llama-4bit-g32-asym-zeropoint0",
+    "llmcompressor-input-scale",
+    "llmcompressor-kv-scales",
+}
 
 
-def samples(shared, tool):
-    folders = sorted((shared / "checkpoints").glob(f"{tool}*"))
-    assert len(folders) >= TOOLS[tool]
+@pytest.fixture(params=[*COMMITTED, *BESIDE], ids=[*COMMITTED, *(f"beside-{t}" for t in BESIDE)])
+def samples(request):
+    """Folders, each with its expected tensors."""
+    folders = [SAMPLES / request.param]
+    if request.param in BESIDE:
+        root = request.getfixturevalue("shared") / "checkpoints"
+        folders = sorted(root.glob(f"{request.param}*"))
+        assert len(folders) >= BESIDE[request.param]
     return [(path, load_file(path / "expected" / "expected.safetensors")) for path in folders]
 
 
@@ -22,8 +50,8 @@ def load(path, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = qbackends.load(path, **options)
-    warned = [w for w in caught if w.category is qbackends.QuantWarning]
-    assert len(warned) == (path.name == "autogptq-llama-4bit-g32-asym-zeropoint0"), path.name
+    warned = [str(w.message) for w in caught if w.category is qbackends.QuantWarning]
+    assert len(warned) == (path.name in WARNED), (path.name, warned)
     return model
 
 
@@ -32,31 +60,39 @@ def error(model, expected):
     return model(expected["input_ids"]).logits.float() - expected["logits"]
 
 
-@pytest.mark.parametrize("tool", TOOLS)
-def test_expected_logits_on_the_reference_backend(shared, tool):
-    for path, expected in samples(shared, tool):
+def test_every_committed_sample_is_tested_and_small():
+    assert sorted(path.parent.name for path in SAMPLES.glob("*/ORIGIN.json")) == COMMITTED
+    for name in COMMITTED:
+        files = [path for path in (SAMPLES / name).rglob("*") if path.is_file()]
+        assert sum(path.stat().st_size for path in files) < 80_000, name
+
+
+def test_expected_logits_on_the_reference_backend(samples):
+    for path, expected in samples:
         model = load(path, backend="reference")
         assert error(model, expected).abs().max() < 1e-4, path.name
-        assert sum(isinstance(m, qbackends.Linear) for m in model.modules()) >= 8
+        least = 7 if path.parent == SAMPLES else 8  # a Llama block has seven layers
+        assert sum(isinstance(m, qbackends.Linear) for m in model.modules()) >= least, path.name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("tool", TOOLS)
-def test_they_run_on_the_backends_that_are_chosen(shared, tool, dtype):
-    for path, expected in samples(shared, tool):
+def test_they_run_on_the_backends_that_are_chosen(samples, dtype):
+    for path, expected in samples:
         # The median leaves out tokens that rounding sends to another expert.
         rows = error(load(path, dtype=dtype), expected).norm(dim=2) / expected["logits"].norm(dim=2)
         assert rows.median() < 0.05, path.name
 
 
-@pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize(
     "format", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in WRITABLE)]
 )
-def test_saving_them_is_exact_or_refused(shared, tmp_path, tool, format):
-    for path, expected in samples(shared, tool):
+def test_saving_them_is_exact_or_refused(samples, tmp_path, format):
+    for path, expected in samples:
+        model = load(path, backend="reference")
         try:
-            qbackends.save(load(path, backend="reference"), tmp_path / "out", format)
+            with warnings.catch_warnings():  # save may warn that another reader refuses the file
+                warnings.simplefilter("ignore", qbackends.QuantWarning)
+                qbackends.save(model, tmp_path / "out", format)
         except qbackends.CheckpointError as refusal:
             if format in (None, "qbackends") or "cannot hold" not in str(refusal):
                 raise

@@ -95,7 +95,7 @@ def autogptq(settings):
 
     peer = auto_gptq.AutoGPTQForCausalLM
     # It asks for a GPU, though its arithmetic needs none.
-    with mock.patch("torch.cuda.is_available", lambda: True):
+    with mock.patch("torch.cuda.is_available", return_value=True):
         model = peer.from_pretrained("float", auto_gptq.BaseQuantizeConfig(**settings))
     with (
         mock.patch("auto_gptq.modeling._base.CUDA_0", torch.device("cpu")),
@@ -121,7 +121,9 @@ def autoawq(settings):
     from awq.utils.packing_utils import dequantize_gemm
 
     model = AutoAWQForCausalLM.from_pretrained("float", device_map="cpu")
-    model.quantize(tokenizer(), settings, calib_data=CALIBRATION.tolist(), max_calib_seq_len=64)
+    data = {"calib_data": CALIBRATION.tolist(), "max_calib_seq_len": 64}
+    # Its search for clipping needs a multiple of 64 outputs, and v_proj has 32.
+    model.quantize(tokenizer(), settings, apply_clip=False, **data)
     model.save_quantized("out")
     return awq_weights(dequantize_gemm, settings["w_bit"], settings["q_group_size"])
 
