@@ -34,6 +34,15 @@ def race(benchmark, request):
     return Race(benchmark)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Judge each race as part of its test. In the fixture's teardown, the test would pass first."""
+    result = yield
+    if race := pyfuncitem.funcargs.get("race"):
+        race.judge()
+    return result
+
+
 def pytest_terminal_summary(terminalreporter, config):
     records = {k: v for k, v in config.stash.get(RECORDS, {}).items() if v.get("figures")}
     for record in records.values():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 INSTALLED = bool(find_spec("llama_cpp") and find_spec("gguf"))
+EXCUSE = None if INSTALLED else "llama-cpp-python and gguf are not both installed"
 if INSTALLED:
     import gguf
     import llama_cpp as api

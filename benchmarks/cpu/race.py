@@ -4,11 +4,15 @@ import gc
 import statistics
 import time
 
+import pytest
 import torch
 
 
 class Race:
-    """Fills a benchmark's ``extra_info`` with ``figures`` [column][contender] and ``targets``."""
+    """Fills a benchmark's ``extra_info`` with ``figures`` [column][contender] and ``targets``.
+
+    conftest.py calls ``judge`` when the test returns, so a miss costs none of the later figures.
+    """
 
     def __init__(self, benchmark):
         self.benchmark, self.record, self.seconds = benchmark, benchmark.extra_info, {}
@@ -54,12 +58,32 @@ class Race:
         pairs = zip(self.seconds[ours], self.seconds[rival], strict=True)
         return statistics.median(theirs / mine for mine, theirs in pairs)
 
-    def target(self, what, value, *, least=None, most=None):
-        met = value >= least if most is None else value <= most
+    def target(self, what, value, *, least=None, most=None, excuse=None):
+        """A value of None was not measured, which is a miss unless there is an ``excuse``."""
+        met = value is not None and (value >= least if most is None else value <= most)
         wanted = f"at least {least}" if most is None else f"at most {most}"
-        self.record["targets"].append({"what": what, "wanted": wanted, "value": value, "met": met})
+        target = {"what": what, "wanted": wanted, "value": value, "met": met}
+        if value is None and excuse:
+            target["excuse"] = excuse
+        self.record["targets"].append(target)
 
-    def against(self, work, ours, rival, least):
-        """A target for a ratio of speeds, if both ran."""
-        if ours in self.seconds and rival in self.seconds:
-            self.target(f"{work}: {ours} over {rival}", self.ratio(ours, rival), least=least)
+    def against(self, work, ours, rival, least, excuse=None):
+        """A target for a ratio of speeds. ``excuse`` says why an optional rival cannot run here."""
+        ratio = self.ratio(ours, rival) if {ours, rival} <= self.seconds.keys() else None
+        excuse = excuse if ours in self.seconds else None
+        self.target(f"{work}: {ours} over {rival}", ratio, least=least, excuse=excuse)
+
+    def judge(self):
+        """Fail if any target was missed. Otherwise skip if any was excused."""
+        missed, excused = [], []
+        for target in self.record["targets"]:
+            what, value = target["what"], target["value"]
+            if "excuse" in target:
+                excused.append(f"{what} was not measured, because {target['excuse']}")
+            elif not target["met"]:
+                found = "was not measured" if value is None else f"is {value:.4g}"
+                missed.append(f"{what} {found}, and must be {target['wanted']}")
+        if missed:
+            pytest.fail("\n".join(missed), pytrace=False)
+        if excused:
+            pytest.skip("; ".join(excused))

@@ -24,9 +24,17 @@ def figures(records):
     return table(["", *found], rows)
 
 
+def verdict(target):
+    if "excuse" in target:
+        return f"skipped: {target['excuse']}"
+    if target["value"] is None:
+        return "**not measured**"
+    return "met" if target["met"] else "**missed**"
+
+
 def targets(records):
     rows = [
-        [t["what"], t["wanted"], number(t["value"]), "met" if t["met"] else "**missed**"]
+        [t["what"], t["wanted"], number(t["value"]), verdict(t)]
         for record in records
         for t in record["targets"]
     ]

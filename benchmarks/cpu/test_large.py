@@ -20,8 +20,8 @@ def test_prompt(race, contenders):
     seconds = race.run("a 256-token prompt", models.turns(contenders, 256, 1), rounds=3, warm_up=0)
     models.show_speed(race, "prompt, tokens/s", seconds)
     race.against("prompt", "qbackends int4", "float32", 2.3)
-    race.against("prompt", "qbackends int4", "llama.cpp Q4_0", 1.8)
-    race.against("prompt", "qbackends int8", "llama.cpp Q8_0", 1.3)
+    race.against("prompt", "qbackends int4", "llama.cpp Q4_0", 1.8, llamacpp.EXCUSE)
+    race.against("prompt", "qbackends int8", "llama.cpp Q8_0", 1.3, llamacpp.EXCUSE)
 
 
 def test_decoding(race, contenders):
@@ -29,5 +29,5 @@ def test_decoding(race, contenders):
     models.show_speed(race, "decoding, tokens/s", seconds)
     models.show_setup(race, contenders)
     race.against("decoding", "qbackends int4", "float32", 6)
-    race.against("decoding", "qbackends int4", "llama.cpp Q4_0", 1)
-    race.against("decoding", "qbackends int8", "llama.cpp Q8_0", 1)
+    race.against("decoding", "qbackends int4", "llama.cpp Q4_0", 1, llamacpp.EXCUSE)
+    race.against("decoding", "qbackends int8", "llama.cpp Q8_0", 1, llamacpp.EXCUSE)

@@ -16,6 +16,7 @@ SIZE = 4096
 COPIES = 24
 SCHEMES = ("int4", "int8", "nf4", "fp4", "int3", "int2")
 BANDWIDTH = "reading memory"
+NO_BITSANDBYTES = None if find_spec("bitsandbytes") else "bitsandbytes is not installed"
 
 
 def held_bytes(layer):
@@ -57,7 +58,7 @@ def layers():
     found["float32"] = [dense, copy.deepcopy(dense)], torch.float32
     found["torch int4, bf16"] = [torch_int4() for _ in range(COPIES)], torch.bfloat16
     found["torch int8, bf16"] = [torch_int8() for _ in range(COPIES)], torch.bfloat16
-    if find_spec("bitsandbytes"):
+    if not NO_BITSANDBYTES:
         found.update(bitsandbytes(dense))
     return found
 
@@ -100,7 +101,7 @@ def test_rows(race, layers, memory, rows):
         race.target(f"{work}: the slowest scheme over float32", slowest, least=1)
     if rows == 1:
         race.against(work, "qbackends int4", "torch int4, bf16", 2.5)
-        race.against(work, "qbackends nf4", "bitsandbytes NF4", 10)
+        race.against(work, "qbackends nf4", "bitsandbytes NF4", 10, NO_BITSANDBYTES)
         int4, int8 = (held_bytes(layers[f"qbackends int{bits}"][0][0]) for bits in (4, 8))
         share = race.ratio("qbackends int4", BANDWIDTH) * int4
         race.target(f"{work}: int4's share of the read bandwidth", share, least=0.9)

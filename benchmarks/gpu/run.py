@@ -1,7 +1,8 @@
 """Conformance for every backend on a GPU, then the benchmarks: offline, in under ten minutes.
 
 Each stage has a share of the time. One that overruns is stopped and reported, and the next runs.
-The exit status is 0 only if everything that ran passed and the triton backend was timed.
+The exit status is 0 only if everything that ran passed and the triton backend was timed. On an H100
+it must also meet the targets in summary.py.
 """
 
 import argparse
@@ -143,12 +144,13 @@ def session(runner, rehearsal):
         results += benchmark(runner, "gemlite", "gemlite or fp16", 1.0)
 
     table = summary.speedups(results)
+    runner.outcomes["targets"] = summary.judge(results)
     outcomes = "\n".join(f"- {name}: {outcome}" for name, outcome in runner.outcomes.items())
     text = f"# {title}\n\nSpeed-ups over fp16:\n\n{summary.render(table)}\n\n{outcomes}\n"
     (runner.out / "summary.md").write_text(text)
     print(text)
     required = {name: outcome for name, outcome in runner.outcomes.items() if name != "gemlite"}
-    passed = all(outcome.startswith(("passed", "declined")) for outcome in required.values())
+    passed = all(each.startswith(("passed", "declined", "skipped")) for each in required.values())
     return passed and any("triton" in case for case in table.values())
 
 

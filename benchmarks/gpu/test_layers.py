@@ -89,5 +89,6 @@ def test_layer(benchmark, k, n, m, mode, name):
     wait()
     step = captured(work) if mode == "kernel" and not REHEARSAL else work
     benchmark.group = f"{k}->{n}, {m} rows, {mode}"
-    benchmark.extra_info.update(k=k, n=n, m=m, mode=mode, name=name, calls=calls)
+    card = "the CPU" if REHEARSAL else torch.cuda.get_device_name(DEVICE)
+    benchmark.extra_info.update(k=k, n=n, m=m, mode=mode, name=name, calls=calls, card=card)
     benchmark.pedantic(lambda: (step(), wait()), rounds=1 if REHEARSAL else 5, warmup_rounds=1)
