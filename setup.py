@@ -5,6 +5,7 @@ optional build, so QBACKENDS_REQUIRE_NATIVE=1 makes it fatal.
 """
 
 import os
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,6 +15,8 @@ from setuptools.errors import BaseError, CCompilerError
 SOURCES = Path("plugins/qbackends_cpu/csrc")
 # Without contraction every compiler rounds alike; the kernels fuse where they mean to.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-wrapv"]
+# Free-threaded Python has no limited API, so there the extension is built for one version.
+LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildNative(build_ext):
@@ -44,11 +47,11 @@ setup(
             "qbackends_cpu._native",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030A0000")],
-            py_limited_api=True,
+            define_macros=[("Py_LIMITED_API", "0x030A0000")] if LIMITED else [],
+            py_limited_api=LIMITED,
             optional=os.environ.get("QBACKENDS_REQUIRE_NATIVE", "") in ("", "0"),
         )
     ],
     cmdclass={"build_ext": BuildNative},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if LIMITED else {},
 )

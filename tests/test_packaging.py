@@ -1,16 +1,18 @@
-"""Installs outside the checkout run the main job."""
+"""Installs outside the checkout run the main job, on each kind of Python and system."""
 
 import json
 import os
+import runpy
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 from helpers import SMOLLM
 
-pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,6 +22,7 @@ def run(*command, **environment):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "backend"), [("wheel", "cpu"), ("git", "cpu"), ("no compiler", "reference")]
 )
@@ -46,3 +49,44 @@ def test_an_install_runs_the_main_job(route, backend, tmp_path, monkeypatch):
         (cpu,) = (found for found in verdicts["backends"] if found["name"] == "cpu")
         assert cpu["status"] == "unavailable"
         assert "compiler" in cpu["reasons"][0]
+
+
+@pytest.mark.parametrize("free_threaded", [False, True])
+def test_the_limited_api_is_used_only_where_there_is_one(free_threaded, monkeypatch):
+    given = {}
+    monkeypatch.setattr("setuptools.setup", given.update)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", int(free_threaded))
+    runpy.run_path(str(ROOT / "setup.py"))
+    (extension,) = given["ext_modules"]
+    assert extension.py_limited_api is not free_threaded
+    assert ("Py_LIMITED_API" in dict(extension.define_macros)) is not free_threaded
+    assert ("py_limited_api" in given["options"].get("bdist_wheel", {})) is not free_threaded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["python3.13t", "python3.14t"])
+def test_a_free_threaded_python_installs_it_and_keeps_the_gil_off(python, tmp_path, monkeypatch):
+    if not shutil.which(python):
+        pytest.skip(f"{python} is not on the PATH")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "tests", "*.so"))
+    install = [python, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", "site"]
+    run(*install, "./source", QBACKENDS_REQUIRE_NATIVE="1")
+    # The extension is imported without its package, which would need torch.
+    script = "import sys, _native; print(sys._is_gil_enabled(), _native.isas()[-1])"
+    result = run(python, "-c", script, PYTHONPATH="site/qbackends_cpu")
+    assert result.stdout.split() == ["False", "portable"]
+
+
+@pytest.mark.parametrize(
+    ("system", "remedy", "useless"), [("win32", "WSL", "gcc"), ("linux", "gcc or clang", "WSL")]
+)
+def test_the_remedy_for_a_missing_extension_fits_the_system(system, remedy, useless, monkeypatch):
+    from qbackends_cpu import extension
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "qbackends_cpu._native", None)
+        patch.setattr(sys, "platform", system)
+        message = runpy.run_path(extension.__file__)["MISSING"]
+    assert remedy in message
+    assert useless not in message

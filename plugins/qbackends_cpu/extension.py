@@ -1,5 +1,7 @@
 """The compiled extension, or why there is none."""
 
+import sys
+
 import torch  # noqa: F401  (first, so that the extension finds torch's OpenMP pool)
 
 __all__ = ["ISAS", "MISSING", "native"]
@@ -13,11 +15,17 @@ try:
     import qbackends_cpu._native as native
 except ImportError as error:
     native = None  # type: ignore[assignment]
-    _cause = "was not built" if isinstance(error, ModuleNotFoundError) else f"fails ({error})"
-    MISSING = (
-        f"its C extension {_cause}. Install a C compiler (gcc or clang) and Python's headers, "
-        "then reinstall qbackends with pip's --no-cache-dir; set QBACKENDS_REQUIRE_NATIVE=1 to "
-        "see a failed build's error"
-    )
+    if sys.platform == "win32":
+        MISSING = (
+            "its C extension needs POSIX threads and GNU C, so it is not available on Windows. "
+            "For its speed, install qbackends in Linux under WSL; the reference backend runs here"
+        )
+    else:
+        _cause = "was not built" if isinstance(error, ModuleNotFoundError) else f"fails ({error})"
+        MISSING = (
+            f"its C extension {_cause}. Install a C compiler (gcc or clang) and Python's "
+            "headers, then reinstall qbackends with pip's --no-cache-dir; set "
+            "QBACKENDS_REQUIRE_NATIVE=1 to see a failed build's error"
+        )
 else:
     ISAS = native.isas()

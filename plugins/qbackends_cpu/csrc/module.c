@@ -202,5 +202,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && (PyModule_AddStringConstant(module, "THREADS", threads ? threads : "") < 0 ||
                    PyModule_AddStringConstant(module, "COMPILER", __VERSION__) < 0))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    /* Nothing here relies on the GIL. Without this, the import would turn it on for the process. */
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
     return module;
 }
