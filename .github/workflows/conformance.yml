@@ -17,12 +17,11 @@ jobs:
     env:
       TRITON_INTERPRET: ${{ matrix.backend == 'triton' && '1' || '0' }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
-      - run: pip install ".[all]" peft
+      - run: pip install torch==2.13.0 ".[all]" peft
       - if: matrix.backend == 'tutorial'
         run: pip install ./examples/qbackends-tutorial
       - run: >
@@ -31,7 +30,7 @@ jobs:
           --junit reports/conformance.xml
           --markdown "$GITHUB_STEP_SUMMARY"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: conformance-${{ matrix.backend }}
           path: reports/
