@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .calibration import data as reading
 from .calibration import streams
 from .calibration.run import evaluating
-from .errors import CalibrationError, UsageError
+from .errors import CalibrationError, UsageError, describe
 from .nn.linear import Linear
 from .progress import track
 from .weight import row_blocks
@@ -58,12 +59,16 @@ def read_windows(
     writes = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
     if not writes or getattr(config, "is_encoder_decoder", False):
         raise UsageError(
-            f"Perplexity needs a causal language model, and {type(model).__name__} is not one."
+            f"Perplexity needs a causal language model, and {type(model).__name__} is not one. "
+            "Give a model that continues text."
         )
-    found = reading.samples(model, data, tokenizer, length, samples)
+    for name, value, least in (("samples", samples, 1), ("length", length, 2)):
+        if value and (not isinstance(value, Integral) or value < least):
+            raise UsageError(f"{name} cannot be {value!r}. Use an integer of {least} or more.")
+    found = reading.samples(model, data, tokenizer, length, samples or None)
     windows = [s.kwargs["input_ids"] for s in found if s.joins and s.tokens > 1]
     if not windows:
-        raise CalibrationError("The data has no run of two tokens to score. Pass a longer text.")
+        raise CalibrationError("The data has no run of two tokens to score. Give a longer text.")
     return windows
 
 
@@ -80,7 +85,7 @@ def evaluate(
 
     ``data`` is anything that ``apply`` takes as ``calibration``, other than "self". Text is cut
     into windows of ``length`` tokens that do not overlap. The first ``samples`` are scored, or
-    with None, all.
+    with None or 0, all.
     """
     windows = read_windows(model, data, tokenizer, samples, length)
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
@@ -105,7 +110,15 @@ def evaluate(
 
 def _logits(model: Any, window: Tensor) -> Tensor:
     """[length - 1, vocabulary]: the predictions that the window itself can score."""
-    logits: Tensor = model(input_ids=window.to(model.device), use_cache=False).logits
+    try:
+        logits: Tensor = model(input_ids=window.to(model.device), use_cache=False).logits
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no class for this on a CPU
+            raise
+        raise UsageError(
+            f"A window of {window.numel():,} tokens does not fit in memory ({describe(error)}). "
+            "Choose a shorter length."
+        ) from error
     return logits[0, :-1]
 
 

@@ -17,6 +17,7 @@ from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
 from . import blocks, ranks, streams
+from .data import MOST_TOKENS, too_many
 from .inputs import Inputs
 
 LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
@@ -38,9 +39,11 @@ def write(
     can_write = inputs.is_transformers and model.can_generate() and not inputs.has_decoder_input
     if not can_write or inputs.vocabulary is None:
         raise CalibrationError(
-            f'calibration="self" needs a causal language model, and {type(model).__name__} is '
-            "not one. Pass data instead."
+            f'Calibrating on "self" needs a causal language model, and {type(model).__name__} is '
+            "not one. Calibrate on data instead."
         )
+    if texts * length > MOST_TOKENS:
+        raise too_many(length, "all of which the model would have to write")
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(texts, length, generator=generator, device="cpu", dtype=torch.float32)
     prompts = (draws[:, :2] * inputs.vocabulary).long().clamp_(max=inputs.vocabulary - 1)
@@ -91,7 +94,8 @@ class _Sampler:
         if not totals[:, -1].isfinite().all():
             raise CalibrationError(
                 "The model's logits hold NaN or inf, so it cannot write calibration text. "
-                "If it overflows in float16, load it in bfloat16 or float32."
+                "If it overflows in float16, load it in bfloat16 or float32; otherwise its "
+                "weights are damaged, so fetch them again."
             )
         position = ids.shape[1]
         chosen = torch.searchsorted(totals, self.draws[:, position, None] * totals[:, -1:])
@@ -117,7 +121,7 @@ def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
     except Exception as error:
         raise CalibrationError(
             f"The model cannot write its own calibration text ({describe(error)}). "
-            "Pass data instead."
+            "Calibrate on data instead."
         ) from error
     finally:
         model.generation_config = own

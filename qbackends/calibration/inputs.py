@@ -15,6 +15,7 @@ from .batches import BATCH_TOKENS, Batch
 
 _PER_TOKEN = ("input_ids", "position_ids", "token_type_ids")
 _TEXT_INPUTS = {*_PER_TOKEN, "attention_mask", "decoder_input_ids", "decoder_attention_mask"}
+_MOST_DIMENSIONS = 16
 _NOT_INPUTS = {"labels", "label", "use_cache", "past_key_values", "return_dict"}
 
 
@@ -22,14 +23,24 @@ def as_tensor(value: Any) -> Tensor | None:
     """An array, or a rectangular list of numbers, as a tensor. Integers become int64."""
     if isinstance(value, Tensor):
         tensor = value.detach()
-    elif isinstance(value, list | tuple) or hasattr(value, "__array__"):
+    elif _is_shallow(value) if isinstance(value, list | tuple) else hasattr(value, "__array__"):
         try:
             tensor = torch.tensor(value if isinstance(value, list | tuple) else value.tolist())
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             return None
     else:
         return None
     return tensor if tensor.is_floating_point() or tensor.dtype == torch.bool else tensor.long()
+
+
+def _is_shallow(value: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether lists are nested no deeper than a tensor is. torch overflows its stack on others."""
+    level = [value]
+    for _ in range(_MOST_DIMENSIONS):
+        inner = {id(v): v for items in level for v in items if isinstance(v, list | tuple)}
+        if not (level := list(inner.values())):
+            return True
+    return False
 
 
 class Inputs:
@@ -90,7 +101,8 @@ class Inputs:
 
     def of_record(self, record: Mapping[str, Any]) -> Iterator[Batch]:
         ids = record.get("input_ids")
-        if isinstance(ids, list) and as_tensor(ids) is None and not isinstance(ids[0], int | str):
+        is_ragged = isinstance(ids, list) and as_tensor(ids) is None
+        if is_ragged and ids and not isinstance(ids[0], int | str):
             columns = {
                 k: v for k, v in record.items() if isinstance(v, list) and len(v) == len(ids)
             }
@@ -117,6 +129,8 @@ class Inputs:
             or key in _TEXT_INPUTS
             or (value.is_floating_point() and value.ndim > 1)
         }
+        if ids is not None and "input_ids" not in kept:
+            raise _not_ids()
         shapes = {kept[key].shape for key in kept if not key.startswith("decoder_")}
         if "input_ids" in kept and kept.keys() <= _TEXT_INPUTS and len(shapes) == 1:
             yield from self._sequences(kept)
@@ -147,12 +161,21 @@ class Inputs:
         """Each row without its padding. Padding that never runs cannot count as data."""
         ids = tensors.get("input_ids")
         if not isinstance(ids, Tensor) or not ids.ndim or (ids.is_floating_point() and ids.numel()):
-            raise CalibrationError(
-                "'input_ids' must hold token ids: integers of shape [n, length]."
-            )
+            raise _not_ids()
         if not ids.numel():
             return
-        rows = {k: v.reshape(-1, v.shape[-1]) for k, v in tensors.items() if getattr(v, "ndim", 0)}
+        rows = {
+            key: value.reshape(value.shape[:-1].numel(), value.shape[-1])
+            for key, value in tensors.items()
+            if key in _TEXT_INPUTS and isinstance(value, Tensor) and value.ndim
+        }
+        for key, value in rows.items():
+            side = rows.get("decoder_input_ids" if "decoder" in key else "input_ids", value)
+            if len(value) < len(rows["input_ids"]) or value.shape[1] != side.shape[1]:
+                raise CalibrationError(
+                    f"{key!r} has the shape {list(tensors[key].shape)}, which does not match its "
+                    "token ids. Give it a value for each of them, or remove it."
+                )
         for index in range(len(rows["input_ids"])):
             row = {key: value[index] for key, value in rows.items()}
             real = self._real(row["input_ids"], row.get("attention_mask"))
@@ -199,6 +222,13 @@ class Inputs:
                 f"The data holds the token id {int(wrong[0])}, outside the model's vocabulary of "
                 f"{size} tokens. Tokenize it with the model's own tokenizer."
             )
+
+
+def _not_ids() -> CalibrationError:
+    return CalibrationError(
+        "'input_ids' must hold token ids: integers of shape [n, length], or in a file, a JSON list "
+        "of integers. Mend that field, or remove it and give the text."
+    )
 
 
 def _vocabulary(model: Any) -> int | None:

@@ -122,7 +122,7 @@ def _warn_if_little(tokens: int, targets: Sequence[Target]) -> None:
         warnings.warn(
             f"The calibration data has only {tokens} tokens, too few for layers of {widest} "
             "inputs, so the result will be little better than rounding. Use tens of thousands of "
-            'tokens, or calibration="self".',
+            "tokens: give more data, and raise the samples or their length if you set them.",
             QuantWarning,
             stacklevel=4,
         )

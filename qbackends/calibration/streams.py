@@ -40,7 +40,8 @@ class Stream(greenlet):
         except Exception as error:
             raise CalibrationError(
                 f"The model fails on a batch of the calibration data ({batch}): "
-                f"{describe(error)}. Pass inputs that its forward accepts."
+                f"{describe(error)}. Give inputs that its forward accepts, or a shorter length if "
+                "memory ran out."
             ) from error
 
     def _copy(self, value: Any) -> Any:

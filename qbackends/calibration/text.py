@@ -42,8 +42,10 @@ class Packer:
                 cause = f"'{place}' holds none"
             except Exception as error:
                 cause = f"none loads from '{place}' ({describe(error).splitlines()[0]})"
+        remedy = "Save the tokenizer in the model's folder, or give" if place else "Give"
         raise CalibrationError(
-            f"Text needs a tokenizer, and {cause}. Pass tokenizer=, or token ids instead of text."
+            f"Text needs a tokenizer, and {cause}. {remedy} token ids instead of text, as records "
+            "with the field 'input_ids'. In Python, you can also pass tokenizer=."
         )
 
     @property
@@ -54,6 +56,13 @@ class Packer:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
         ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         return list(ids)
+
+    def _encode_start(self, text: str, tokens: int | None) -> list[int]:
+        """More than ``tokens`` tokens from the start of ``text``, or else all."""
+        size = len(text) if tokens is None else tokens * _CHARACTERS_A_TOKEN
+        while len(ids := self._encode(text[:size])) <= (tokens or 0) and size < len(text):
+            size *= 4
+        return ids
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -67,9 +76,7 @@ class Packer:
         if self.full or not text.strip():
             return
         text, self._joint = self._joint + text, "" if text.endswith("\n") else "\n\n"
-        size = len(text) if self.room is None else self.room * _CHARACTERS_A_TOKEN
-        while len(ids := self._encode(text[:size])) <= (self.room or 0) and size < len(text):
-            size *= 4
+        ids = self._encode_start(text, self.room)
         before, after = self._frame
         body = max(1, self.length - len(before) - len(after))
         ids, start = self._pending + ids, 0
@@ -80,13 +87,14 @@ class Packer:
 
     def add_chat(self, chat: Chat) -> Iterator[list[int]]:
         """A chat starts a window of its own, in the model's template if it has one."""
-        if not any(message["content"].strip() for message in chat):
+        if self.full or not any(message["content"].strip() for message in chat):
             return
         if not getattr(self.tokenizer, "chat_template", None):
             yield from self.add_text("\n".join(f"{m['role']}: {m['content']}" for m in chat))
             return
         try:
-            ids = self._encode(self.tokenizer.apply_chat_template(chat, tokenize=False))
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+            ids = self._encode_start(text, self.room and self.room + self.length)
         except Exception as error:
             raise CalibrationError(
                 f"The model's chat template refuses the chat {reprlib.repr(chat)} "
