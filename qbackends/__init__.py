@@ -37,6 +37,7 @@ __all__ = [
     "UsageError",
     "WeightError",
     "apply",
+    "dequantize",
     "evaluate",
     "hookimpl",
     "load",
@@ -52,6 +53,7 @@ _LAZY = {
     "QuantWeight": "weight",
     "Report": "reporting",
     "apply": "patching",
+    "dequantize": "dequantization",
     "evaluate": "evaluation",
     "load": "loading",
     "report": "reporting",
@@ -60,6 +62,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from .checkpoints.saving import save
+    from .dequantization import dequantize
     from .evaluation import evaluate
     from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear

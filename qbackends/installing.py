@@ -8,7 +8,8 @@ from torch import nn
 
 from .marking import mark
 from .nn.fusion import fuse
-from .planning import Target
+from .nn.linear import Linear
+from .planning import Target, heads, places
 from .progress import track
 from .selection import Selector
 
@@ -31,6 +32,10 @@ def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, 
     return selectors
 
 
-def finish(model: nn.Module) -> None:
+def finish(model: nn.Module, owns_config: bool = True) -> None:
+    """Fuse ``model``, and note what other libraries need to know of it."""
+    for head in heads(places(model)):
+        if isinstance(head, Linear):
+            head._is_head = True
     fuse(model)
-    mark(model)
+    mark(model, owns_config)

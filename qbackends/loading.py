@@ -11,6 +11,7 @@ from torch import nn
 
 from . import integrations
 from .checkpoints.assembly import assemble, source_of
+from .checkpoints.hub import Hub
 from .installing import DEFAULT_HEAD
 from .planning import SchemeRequest
 from .scheme import Scheme
@@ -32,6 +33,9 @@ def load(
     config: Any = None,
     revision: str | None = None,
     ignore: str | Iterable[str] = (),
+    subfolder: str = "",
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Open a folder, a weights file or a hub id, and return the model in eval mode.
 
@@ -43,13 +47,18 @@ def load(
         dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
             float32 on a CPU and "auto" elsewhere.
         model: a transformers class or Auto class, instead of the config's architecture; or any
-            float module, of which a copy is filled.
+            float module, of which a copy is filled. A class for another task, such as a classifier,
+            gets a new float head, with a warning.
         config: a config, or its file, folder or hub id, for weights that come without one.
         revision: a branch, tag or commit on the hub.
         ignore: names or glob patterns of stored tensors to drop.
+        subfolder: where the checkpoint is within ``path``. "org/repo/sub" says the same.
+        token: for a private or gated repository, instead of the stored login.
+        cache_dir: where downloads are kept, instead of the hub's own cache.
     """
     selector = Selector.of(backend)
-    source = source_of(path, dtype, device, model, config, revision, ignore)
+    hub = Hub(revision, token, cache_dir)
+    source = source_of(path, dtype, device, model, config, ignore, hub, subfolder)
     loaded = assemble(source, selector, scheme, skip, head, calibration, {"tokenizer": tokenizer})
-    integrations.register()
+    integrations.register(loaded)
     return loaded

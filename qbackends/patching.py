@@ -8,13 +8,15 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from . import adoption, integrations, planning, surgery
+from . import adoption, dequantization, integrations, planning, surgery
 from .errors import QuantWarning, UsageError
 from .installing import DEFAULT_HEAD, choose_backends, finish
 from .methods import rtn
 from .nn import sharded
 from .nn.linear import Linear
+from .nn.offload import Offloaded
 from .planning import Plan, SchemeRequest, Target
+from .process import complete
 from .progress import track
 from .scheme import Scheme
 from .selection import BackendRequest, Selector, layer_name
@@ -46,6 +48,7 @@ def apply(
         calibration: data for GPTQ. Without it, weights are rounded.
         skip: names or glob patterns of modules to leave float, matched on whole dotted parts.
         head: the scheme of the output layer and of an embedding tied to it, or None for float.
+            None also dequantizes a head that is already quantized.
         tokenizer: turns calibration text into tokens.
     """
     if not isinstance(model, nn.Module):
@@ -67,7 +70,8 @@ def apply(
     for target in plan.targets:
         rtn.check_float(target.matrix(), f"The weight of {layer_name(target.name)}")
     done = _quantized(model)
-    moves = [] if backend is None else done
+    float_heads = [target for target in done if _becomes_float(target, head)]
+    moves = [] if backend is None else [target for target in done if target not in float_heads]
     with sharded.together(is_sharded):
         selectors = choose_backends([*adopted, *plan.targets, *moves], selector)
     asked = {False: scheme, True: None if head is DEFAULT_HEAD else head}
@@ -76,12 +80,22 @@ def apply(
     # Until the first layer is quantized, the experts' stand-ins can be taken back.
     undo = [(names, model.get_submodule(names[0])) for names, _ in plan.experts]
 
-    def install(target: Target, weight: QuantWeight) -> Linear:
-        layer = surgery.install(model, target, weight, selectors[target.name])
+    def settle() -> None:
         undo.clear()
         while plan.floats:
-            surgery.keep_float(*plan.floats.pop())
+            surgery.keep_float(*plan.floats[-1])
+            plan.floats.pop()
+
+    def install(target: Target, weight: QuantWeight) -> Linear:
+        layer = surgery.install(model, target, weight, selectors[target.name])
+        complete(settle)
         return layer
+
+    def clean_up() -> None:
+        for names, original in undo:
+            surgery.replace(model, names, original)
+        finish(model, owns_config=False)
+        integrations.register(model)
 
     try:
         for names, experts in plan.experts:
@@ -97,11 +111,11 @@ def apply(
             install(target, adoption.read(target.module, target.name))
         for target in moves:
             cast(Linear, target.module)._reselect(selectors[target.name])
+        for target in float_heads:
+            dequantization.unpack(cast(Linear, target.module), trainable=False)
+            surgery.keep_float(target.module, "head=None")
     finally:
-        for names, original in undo:
-            surgery.replace(model, names, original)
-        finish(model)
-        integrations.register()
+        complete(clean_up)
     for module, reason in plan.floats:
         surgery.keep_float(module, reason)
     return model
@@ -124,6 +138,17 @@ def _respect_earlier_choices(
         left |= {model.get_submodule(entry[0][0]) for entry in plan.experts if entry not in experts}
         plan.floats += [(module, "it is float in the model that was adopted") for module in left]
     plan.targets, plan.experts = kept, experts
+
+
+def _becomes_float(target: Target, head: object) -> bool:
+    if head is not None or not target.is_head or target.name.endswith(".shard"):
+        return False
+    if isinstance(target.module.kernel, Offloaded):
+        raise UsageError(
+            f"head=None cannot make {layer_name(target.name)} float while it is offloaded. "
+            "Open the model with qbackends.load, and make this call on that."
+        )
+    return True
 
 
 def _quantized(model: nn.Module) -> list[Target]:

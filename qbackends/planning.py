@@ -43,6 +43,8 @@ class Target:
     is_head: bool = False
     tied: list[list[str]] = field(default_factory=list)
     """The places of each embedding that shares this layer's weight."""
+    sharers: list[str] = field(default_factory=list)
+    """The names of the linear layers that have this same weight, its own among them."""
 
     @property
     def name(self) -> str:
@@ -124,6 +126,7 @@ def plan(
         return next((why for p, why in skips.items() if any(matches(p, n) for n in names)), None)
 
     result, output_layers, tables = Plan(), heads(modules), _embeddings(modules)
+    by_weight: dict[tuple[int, bool], list[str]] = {}
     reason: str | None
     for module, names in modules.items():
         if is_experts(module) and _is_spread(module):
@@ -148,6 +151,8 @@ def plan(
             else:
                 target.tied.append(modules[embedding])
         sharers[:] = [embedding for embedding in sharers if modules[embedding] not in target.tied]
+        target.sharers = by_weight.setdefault((id(module.weight), floats.is_conv1d(module)), [])
+        target.sharers.append(target.name)
         result.targets.append(target)
 
     quantized = {target.module for target in result.targets}

@@ -14,10 +14,11 @@ import pluggy
 from . import hookspecs
 from .errors import BackendError, describe
 from .interface import QuantLinear
+from .process import fork_safe
 
 Backend = type[QuantLinear]
 
-_lock = threading.RLock()
+_lock = fork_safe(threading.RLock())
 
 
 @dataclass

@@ -40,14 +40,8 @@ class Report:
 
     def summary(self) -> str:
         """One line: the schemes and backends in use, and the memory saved."""
-        kinds = Counter(f"{row.scheme} on {row.backend}" for row in self.layers if row.scheme)
-        parts = [f"{count} in {kind}" for kind, count in kinds.most_common()]
-        parts.append(f"{sum(row.scheme is None for row in self.layers)} float")
-        saved = 1 - self.nbytes / max(self.float_nbytes, 1)
-        return (
-            f"Layers: {', '.join(parts)}. Memory: {size_text(self.float_nbytes)} -> "
-            f"{size_text(self.nbytes)} ({saved:.0%} saved)."
-        )
+        kinds = [row.scheme and f"{row.scheme} on {row.backend}" for row in self.layers]
+        return f"{layers_text(kinds)} Memory: {saving_text(self.float_nbytes, self.nbytes)}."
 
     def __repr__(self) -> str:
         rows = [
@@ -70,7 +64,7 @@ def report(model: nn.Module) -> Report:
         raise UsageError(f"report takes a torch.nn.Module, not a {type(model).__name__}.")
     modules = {module: name for name, module in model.named_modules()}
     inside = {part for m in modules if isinstance(m, Linear) for part in m.kernel.modules()}
-    rows, growth = [], 0
+    rows, growth, apart = [], 0, set[Linear]()
     for module, name in modules.items():
         if isinstance(module, Linear):
             kernel: Any = module.kernel
@@ -81,8 +75,13 @@ def report(model: nn.Module) -> Report:
             rows.append(LayerReport(name, str(spec.scheme), module.backend, why, size))
         elif isinstance(module, Embedding):
             head = module.head
-            why = f"shares the table of {modules.get(head, 'the head')}"
-            rows.append(LayerReport(name, str(head.scheme), head.backend, why, 0))
+            size = 0
+            if head not in modules and head not in apart:  # it has outlived its head
+                apart.add(head)
+                size = sum(tensor.nbytes for tensor in head.buffers())
+                growth += head.in_features * head.out_features * head.spec.dtype.itemsize - size
+            why = f"shares the table of {modules[head]}" if head in modules else "its own table"
+            rows.append(LayerReport(name, str(head.scheme), head.backend, why, size))
         elif module not in inside and not isinstance(module, Sharded):
             own = list(module.parameters(recurse=False))
             if (
@@ -92,7 +91,7 @@ def report(model: nn.Module) -> Report:
             ):
                 size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
-    total = sum(map(_held, chain(model.parameters(), model.buffers())))
+    total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
     return Report(tuple(rows), total, total + growth)
 
 
@@ -114,6 +113,16 @@ def _why_float(module: nn.Module) -> str:
     if floats.is_linear(module):
         return floats.obstacle(module) or "qbackends.apply has not reached it"
     return f"{type(module).__name__} is not a linear layer"
+
+
+def layers_text(kinds: Sequence[str | None]) -> str:
+    """A sentence that counts layers by kind. None stands for a float one."""
+    parts = [f"{count} in {kind}" for kind, count in Counter(filter(None, kinds)).most_common()]
+    return f"Layers: {', '.join([*parts, f'{kinds.count(None)} float'])}."
+
+
+def saving_text(before: int, after: int) -> str:
+    return f"{size_text(before)} -> {size_text(after)} ({1 - after / max(before, 1):.0%} saved)"
 
 
 def size_text(nbytes: int) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -136,10 +138,26 @@ def layer_name(name: str) -> str:
     return f"layer {name!r}" if name else "the layer"
 
 
-def _restore(labels: list[str] | None) -> Selector:
+def _restore(labels: list[str | Backend] | None) -> Selector:
     """Unpickle a selector. Saved weights outlive the plugins that were installed with them."""
     try:
         return Selector(labels)
     except BackendError as error:
         warnings.warn(f"Choosing backends automatically. {error}", QuantWarning, stacklevel=2)
         return Selector()
+
+
+def _reduce_for_worker(selector: Selector) -> tuple[Any, ...]:
+    """A worker can import a class that is not installed as a plugin, which a saved file cannot."""
+
+    def reference(backend: Backend) -> str | Backend:
+        try:
+            pickle.dumps(backend)
+        except (pickle.PicklingError, AttributeError):  # `_restore` will warn if it is not found
+            return registry.label(backend)
+        return backend
+
+    return _restore, ([reference(backend) for backend in selector.named or ()] or None,)
+
+
+ForkingPickler.register(Selector, _reduce_for_worker)

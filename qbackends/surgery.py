@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from . import adoption
-from .nn import floats, sharded
+from .integrations import peft
+from .nn import floats, sharded, ties
 from .nn.embedding import Embedding
 from .nn.linear import Linear
 from .nn.offload import offloading_hook
 from .planning import Target
+from .process import complete
 from .selection import Selector
 from .weight import QuantWeight
 
@@ -32,8 +34,8 @@ def replace(model: nn.Module, names: Iterable[str], new: nn.Module) -> nn.Module
         parent = model.get_submodule(path)
         _move_accelerate_hook(parent._modules.get(attribute), new)
         parent._modules[attribute] = new
-        if attribute == "base_layer" and getattr(parent, "fan_in_fan_out", False):
-            vars(parent)["fan_in_fan_out"] = False  # PEFT's note that the weight is [in, out]
+        if attribute == "base_layer":
+            peft.set_transposed(parent, False)
     return new
 
 
@@ -67,10 +69,18 @@ def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Sel
         name=target.name,
     )
     inherit(layer, old)
-    layer = target.module = replace(model, target.names, layer)  # type: ignore[assignment]
-    for names in target.tied:
-        tie(model, names, layer)
-    return layer
+
+    def put_in_place() -> Linear:
+        placed: Any = replace(model, target.names, layer)
+        target.module = placed
+        for names in target.tied:
+            tie(model, names, placed)
+        ties.share(
+            m for name in target.sharers if isinstance(m := model.get_submodule(name), Linear)
+        )
+        return placed  # type: ignore[no-any-return]
+
+    return complete(put_in_place)
 
 
 def _install_shard(
@@ -97,12 +107,16 @@ def _install_shard(
 
 def tie(model: nn.Module, names: list[str], head: Linear) -> None:
     """Make the embedding at ``names`` read its rows from ``head``."""
-    replace(model, names, Embedding.tie(model.get_submodule(names[0]), head))
+    old = model.get_submodule(names[0])
+    replace(model, names, old if isinstance(old, Embedding) else Embedding.tie(old, head))
 
 
-def keep_float(module: nn.Module, reason: str) -> None:
-    """Note why ``module`` stays float, for the report and for a later ``apply``."""
-    vars(module)[_REASON] = reason
+def keep_float(module: nn.Module, reason: str | None) -> None:
+    """Note why ``module`` stays float, for the report and for a later ``apply``. None forgets."""
+    if reason is None:
+        vars(module).pop(_REASON, None)
+    else:
+        vars(module)[_REASON] = reason
 
 
 def float_reason(module: nn.Module) -> str | None:

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CalibrationError, QuantWarning
+from ..process import fork_safe
 from . import records
 
 _TOP_LINES = 100  # how far down a header is looked for
 _JUDGED_ROWS = 1000
 _UNSPLIT = re.compile(r"\A[^\s;|]+[;\t|]\S|\S[;\t|][^\s;|]+\Z")
-_FIELD_LIMIT = threading.Lock()
+_FIELD_LIMIT = fork_safe(threading.Lock())
 
 
 def rows(text: str, path: Path, is_cut: bool) -> Iterator[records.Row]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import CalibrationError, describe
+from ..marking import ORIGIN
 from .records import Chat
 
 _CHARACTERS_A_TOKEN = 16  # generous: what is tokenized at first of a long document
@@ -29,7 +31,9 @@ class Packer:
         """The caller's, or else the one stored with the model."""
         if self._given is not None:
             return getattr(self._given, "tokenizer", self._given)  # a processor holds one
-        place = getattr(getattr(self.model, "config", None), "_name_or_path", "")
+        place = vars(self.model).get(ORIGIN, "")  # a hub id alone would lose the revision
+        if not os.path.isdir(place):
+            place = getattr(getattr(self.model, "config", None), "_name_or_path", "")
         cause = "the model names no folder that holds one"
         if place:
             try:

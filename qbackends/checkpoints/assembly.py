@@ -15,6 +15,7 @@ from .. import planning, surgery
 from ..errors import QuantWarning, UsageError, WeightError
 from ..formats.base import FLOATS
 from ..installing import DEFAULT_HEAD, choose_backends, finish
+from ..marking import ORIGIN, is_quantized
 from ..methods import rtn
 from ..nn.joined import concatenate
 from ..planning import SchemeRequest, Target
@@ -22,9 +23,11 @@ from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
 from ..weight import QuantWeight
+from .hub import Hub
 from .restoring import restore
 from .source import Source
 from .stored import Checkpoint, dotted
+from .writing import is_pretrained
 
 
 def source_of(
@@ -33,15 +36,17 @@ def source_of(
     device: torch.device | str | int,
     model: type | nn.Module | None,
     config: Any,
-    revision: str | None = None,
     ignore: str | Iterable[str] = (),
+    hub: Hub | None = None,
+    subfolder: str = "",
+    drops_head: bool = False,
 ) -> Source:
     """A checkpoint and its empty model, from the arguments of ``load``."""
     device = parse_device(device)
     dtype = parse_dtype(dtype, device)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
-    checkpoint = Checkpoint(path, config=config, revision=revision, ignore=ignore)
-    return Source(checkpoint, dtype, device, model)
+    checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
+    return Source(checkpoint, dtype, device, model, drops_head)
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -102,6 +107,11 @@ def assemble(
     for note in checkpoint.notes:
         warnings.warn(f"{checkpoint.folder}: {note}", QuantWarning, stacklevel=3)
     finish(model)
+    if is_pretrained(model):
+        if checkpoint.repo is not None:  # PEFT writes this name into an adapter, for other machines
+            model.name_or_path = model.config.name_or_path = checkpoint.repo
+        if is_quantized(model):
+            vars(model)[ORIGIN] = os.path.abspath(checkpoint.folder)
     return model
 
 
@@ -140,6 +150,8 @@ def _plan(
     model, is_float = source.model, source.checkpoint.format is None
     body = scheme is not None or (calibrated and is_float)
     with_head = head is not DEFAULT_HEAD or (body and is_float)
+    for key in source.layout.new:
+        surgery.keep_float(source.layout.owner(key), "it is new: the checkpoint lacks it")
     plan = planning.plan(model, scheme, skip, head)
     reason = "no scheme was asked for" if is_float else "it is float in the checkpoint"
     targets = []

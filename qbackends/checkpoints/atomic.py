@@ -8,11 +8,13 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .folder import TEMPLATES
+from ..errors import CheckpointError
+from ..process import complete
+from .companions import TEMPLATES
 
 _OLD_CHECKPOINT = re.compile(
     r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
@@ -52,9 +54,10 @@ def replacing(folder: Path) -> Iterator[Path]:
     try:
         with _held(stage):
             yield stage
-            written = list(stage.iterdir())
-            for path in (*written, stage):
+            for path in (*stage.rglob("*"), stage):
                 _flush(path)
+            written = list(stage.iterdir())
+            _merge_subfolders(stage, folder)
             if not folder.exists():
                 stage.rename(folder)
             elif in_place or not _swap(stage, folder):
@@ -62,6 +65,12 @@ def replacing(folder: Path) -> Iterator[Path]:
             _flush(folder.parent)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """Whether a save to ``folder`` would replace weights."""
+    weights = (file.name for file in folder.glob("*") if file.suffix != ".json")
+    return any(map(_OLD_CHECKPOINT.fullmatch, weights))
 
 
 def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
@@ -72,6 +81,21 @@ def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
         for old in folder.iterdir()
         if old.name in names or any(kind.fullmatch(old.name) for kind in (_OLD_CHECKPOINT, *kinds))
     ]
+
+
+def _merge_subfolders(stage: Path, folder: Path) -> None:
+    """A new subfolder takes the place of the old one of its name, so it must have its files too."""
+    for new in stage.iterdir():
+        old = folder / new.name
+        if new.is_dir() and old.is_dir() and new.name != TEMPLATES:
+            shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True, ignore=_in(old, new))
+
+
+def _in(old: Path, new: Path) -> Callable[[str, list[str]], list[str]]:
+    def replaced(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if (new / Path(parent).relative_to(old) / name).is_file()]
+
+    return replaced
 
 
 def _swap(stage: Path, folder: Path) -> bool:
@@ -98,18 +122,29 @@ def _move_in(files: list[Path], folder: Path) -> None:
     previous = folder / f".previous-{uuid.uuid4().hex[:12]}"
     moves = [(f, previous / f.name) for f in sorted(old, key=lambda f: f.name != "config.json")]
     moves += [(f, folder / f.name) for f in sorted(files, key=lambda f: f.name == "config.json")]
-    previous.mkdir()
-    done = []
+
+    def undo() -> None:
+        """It goes by the files, since an interruption may come between a rename and any record."""
+        for source, target in reversed(moves):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                target.rename(source)
+        if previous.exists():
+            previous.rmdir()
+
     try:
+        previous.mkdir()
         for source, target in moves:
             source.rename(target)
-            done.append((source, target))
     except BaseException:
-        for source, target in reversed(done):
-            target.rename(source)
-        previous.rmdir()
+        try:
+            complete(undo)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot save to {folder}, nor put back what was there ({error}). "
+                f"Move the files in {previous} back into it."
+            ) from error
         raise
-    shutil.rmtree(previous, ignore_errors=True)
+    complete(lambda: shutil.rmtree(previous, ignore_errors=True))
 
 
 def _flush(path: Path) -> None:

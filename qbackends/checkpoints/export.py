@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import planning
 from ..errors import CheckpointError, describe
 from ..formats import Contents, Format, groups
 from ..nn import floats, state
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement
+from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
 from ..progress import track
@@ -33,9 +35,12 @@ def _own_tensors(name: str, module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _repeats(model: nn.Module) -> set[str]:
+def _repeats(model: nn.Module, dequantized: bool = False) -> set[str]:
     """The float tensors that loading will tie again, and that need no second copy."""
-    tensors = dict(model.named_parameters(remove_duplicate=False))
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for name, module in model.named_modules(remove_duplicate=False) if dequantized else ():
+        if isinstance(module, Linear | Embedding):
+            tensors[dotted(name, "weight")] = module.weight
     ties = declared_ties(model)
     return {
         key
@@ -54,9 +59,58 @@ def native_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             header = state.header(head.scheme, head.in_features, head.perm is not None)
             tensors = {dotted(name, "weight"): header}
             nn.Module._save_to_state_dict(module, tensors, f"{name}.", keep_vars=True)
+        elif isinstance(module, Linear):
+            packed = state.entries(module.unpack()).items()
+            tensors = {dotted(name, key): tensor for key, tensor in packed}
+            nn.Module._save_to_state_dict(module, tensors, f"{name}.".lstrip("."), keep_vars=True)
         else:
             tensors = _own_tensors(name, module)
         yield from ((key, tensor) for key, tensor in tensors.items() if key not in repeats)
+
+
+def is_untied(model: Any) -> bool:
+    """Whether the config ties a head and an embedding that no longer share their weight.
+
+    Most readers would then drop the stored head. Where the setting governs more, it must stay.
+    """
+    return (
+        len(declared_ties(model)) == 1
+        and not _repeats(model, dequantized=True)
+        and not model.config.is_encoder_decoder
+    )
+
+
+def float_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of the dequantized model under their stored names, made a block at a time."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    conversions, repeats = _conversions(model), _repeats(model, dequantized=True)
+    stand_ins = tuple(f"{n}." for n, m in modules.items() if isinstance(m, Experts | Joined))
+    for block in track(_blocks(modules), "Saving", "block"):
+        tensors: dict[str, Tensor] = {}
+        for name in block:
+            module = modules[name]
+            if not name.startswith(stand_ins) and not isinstance(module, Scaled):
+                if isinstance(module, Linear | Embedding | Experts | Joined):
+                    module = module._as_float() if dotted(name, "weight") not in repeats else module
+                tensors |= _float_entries(name, module)
+        for name in block:
+            if isinstance(scaled := modules[name], Scaled):
+                parent = name.rpartition(".")[0]
+                if (reader := scaled.reader(modules[parent])) is None:
+                    raise Unfit(f"no layer can take on the activation scales of '{name}'")
+                key = dotted(parent, reader, "weight")
+                tensors[key] = scaled.fold(modules[dotted(parent, reader)], tensors[key])
+        kept = {key: tensor for key, tensor in tensors.items() if key not in repeats}
+        yield from _revert(model, conversions, kept).items()
+
+
+def _float_entries(name: str, module: nn.Module) -> dict[str, Tensor]:
+    """A module that is still quantized here repeats another's weight, and gives only its bias."""
+    if not isinstance(module, Linear | Embedding):
+        return _own_tensors(name, module)
+    tensors: dict[str, Tensor] = {}
+    nn.Module._save_to_state_dict(module, tensors, f"{name}.", keep_vars=True)
+    return tensors
 
 
 class SharedExport:
@@ -69,20 +123,21 @@ class SharedExport:
         self._schemes: dict[str, Scheme] = {}
         self._floats: list[str] = []
         self._stored_layers: list[str] = []
+        self._heads: list[str] = []
+        self._head_layers = planning.heads(planning.places(model))
         self._act_order = False
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         # auto-gptq unties a head as it loads the embedding, so it needs a copy.
         repeats = set() if self.layout.name == "gptq" else _repeats(self.model)
-        names = sorted(self.modules, key=_block_of)
-        blocks = [list(block) for _, block in groupby(names, key=_block_of)]
-        for block in track(blocks, "Saving", "block"):
+        for block in track(_blocks(self.modules), "Saving", "block"):
             yield from self._block(block, repeats)
 
     def settings(self) -> dict[str, Any]:
         """The ``quantization_config``, once ``tensors`` has run."""
         assert self.layout.describe is not None
-        contents = Contents(self._schemes, tuple(dict.fromkeys(self._floats)), self._act_order)
+        kept = tuple(dict.fromkeys(self._floats))
+        contents = Contents(self._schemes, kept, self._act_order, tuple(self._heads))
         settings = self.layout.describe(contents)
         stack = split_block(self._stored_layers[0])[0]
         if self.layout.name == "gptq" and any(
@@ -151,6 +206,8 @@ class SharedExport:
         # Readers match their own modules' names, which may be the stored ones or ours.
         self._schemes |= dict.fromkeys([stored] if is_expert else [stored, name], weight.scheme)
         self._stored_layers.append(name)
+        if self.modules[name] in self._head_layers:
+            self._heads += [stored, name]
         self._act_order |= weight.perm is not None
         yield from ((dotted(stored, suffix), tensor) for suffix, tensor in tensors.items())
 
@@ -159,21 +216,28 @@ class SharedExport:
         return [key.removesuffix(".weight") for key in self._revert({f"{name}.weight": weight})]
 
     def _revert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self._conversions:
-            return tensors
-        from transformers.core_model_loading import revert_weight_conversion
+        return _revert(self.model, self._conversions, tensors)
 
-        model = SimpleNamespace(
-            _weight_conversions=self._conversions,
-            config=self.model.config,
-            get_parameter=self.model.get_parameter,
-        )
-        try:
-            return dict(revert_weight_conversion(model, tensors))
-        except Exception as error:
-            raise Unfit(
-                f"this family's stored layout is not one of layers ({describe(error)})"
-            ) from None
+
+def _revert(model: Any, conversions: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """``tensors`` under the names and in the shapes that the family's checkpoints have."""
+    if not conversions:
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stand_in = SimpleNamespace(
+        _weight_conversions=conversions, config=model.config, get_parameter=model.get_parameter
+    )
+    try:
+        return dict(revert_weight_conversion(stand_in, tensors))
+    except Exception as error:
+        raise Unfit(
+            f"this family's stored layout is not one of layers ({describe(error)})"
+        ) from None
+
+
+def _blocks(names: Iterable[str]) -> list[list[str]]:
+    return [list(block) for _, block in groupby(sorted(names, key=_block_of), key=_block_of)]
 
 
 def _block_of(name: str) -> tuple[str, int]:

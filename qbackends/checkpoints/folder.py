@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
 from ..errors import CheckpointError, UsageError, describe
+from . import companions
 from .files import Entry, open_tensors
+from .hub import Hub
 from .jsonfile import read_json
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -18,93 +22,97 @@ _USUAL = ("model", "pytorch_model")
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino).*"
 )
-_COMPANIONS = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer|tekken"
-    r"|(video_|pre)*processor_config|.+(?=\.(model|spm|tiktoken)$)|LICENSE|NOTICE).*"
-)
-TEMPLATES = "additional_chat_templates"
-"""The subfolder of a tokenizer's named chat templates."""
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)")
 
 
-def is_companion(name: str) -> bool:
-    """Whether a file goes with the model: a tokenizer's, a processor's or a licence."""
-    return bool(_COMPANIONS.fullmatch(name)) and not name.endswith(".py")
+class Location(NamedTuple):
+    """A local folder, the weights file if one was named, and the hub id if it came from there."""
+
+    folder: Path
+    file: str | None = None
+    repo: str | None = None
 
 
-def locate(path: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, str | None]:
-    """The local folder of a folder, a weights file or a hub id, and the file if one was named."""
+def locate(path: str | os.PathLike[str], hub: Hub, subfolder: str, whole: bool) -> Location:
+    """Find a folder, a weights file or a hub id. ``whole`` fetches other libraries' files too."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a path or a hub id, not {type(path).__name__}.")
-    local = Path(path).expanduser()
+    local = Path(path).expanduser() / (subfolder or "")
     if os.path.isdir(local):
-        return local, None
+        return Location(local)
     if os.path.isfile(local):
-        return local.parent, None if local.name == "config.json" else local.name
-    if not isinstance(path, str) or not _HUB_ID.fullmatch(path) or path.endswith(SUFFIXES):
-        raise CheckpointError(f"{path} does not exist. Give a folder, a weights file or a hub id.")
-    return _download(path, revision), None
+        return Location(local.parent, None if local.name == "config.json" else local.name)
+    match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
+    # Nobody means a repository by a path into a folder of their own.
+    if (
+        not match
+        or match[0].endswith(SUFFIXES)
+        or (local.parent.is_dir() and (match[2] or subfolder))
+    ):
+        raise CheckpointError(f"{local} does not exist. Give a folder, a weights file or a hub id.")
+    inside = PurePosixPath(match[2].lstrip("/"), subfolder or "")
+    return Location(_download(match[1], inside, hub, whole=whole), None, match[1])
 
 
-def locate_config(path: str | os.PathLike[str]) -> Path:
+def locate_config(path: str | os.PathLike[str], hub: Hub) -> Path:
     """The config file of a folder or a hub id; a file stands for itself."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a config, a path or a hub id, not {type(path).__name__}.")
     if os.path.isdir(path):
         return Path(path) / "config.json"
-    if isinstance(path, str) and _HUB_ID.fullmatch(path) and not path.endswith(".json"):
-        return _download(path, None, with_weights=False) / "config.json"
+    match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
+    if match and not match[0].endswith(".json") and not os.path.exists(path):
+        inside, hub = PurePosixPath(match[2].lstrip("/")), replace(hub, revision=None)
+        return _download(match[1], inside, hub, with_weights=False) / "config.json"
     return Path(path)
 
 
-def _download(repo: str, revision: str | None, with_weights: bool = True) -> Path:
+def _download(
+    repo: str, inside: PurePosixPath, hub: Hub, with_weights: bool = True, whole: bool = False
+) -> Path:
     """Fetch the settings and one set of weights: many repositories hold several."""
-    from huggingface_hub import list_repo_files
-
     try:
         try:
-            files = list_repo_files(repo, revision=revision)
+            paths = [PurePosixPath(name) for name in hub.files(repo)]
         except Exception as error:
-            return _cached(repo, revision, error)
+            return _cached(repo, inside, hub, with_weights, error)
+        files = [str(path.relative_to(inside)) for path in paths if path.is_relative_to(inside)]
+        if not files:
+            raise CheckpointError(f"'{repo}' has no folder '{inside}'. Check its name on the hub.")
         names = [name for name in files if "/" not in name]
-        small = [name for name in names if name.endswith(".json") or is_companion(name)]
-        small += [name for name in files if name.startswith(f"{TEMPLATES}/")]
-        folder = _fetch(repo, revision, small or names[:1])
-        if not with_weights:
-            return folder
-        weights = _choose(folder, names, None)
-        if weights[0].endswith(_INDEX):
-            weights = sorted(set(_read_index(folder / weights[0]).values()))
-        return _fetch(repo, folder.name, weights)
+        wanted = companions.is_companion if whole else companions.is_essential
+        small = [n for n in files if (n in names and n.endswith(".json")) or wanted(n)]
+        snapshot = hub.fetch(repo, [str(inside / name) for name in small or files[:1]])
+        folder = snapshot / inside
+        if with_weights:
+            weights = _choose(folder, names, None)
+            if weights[0].endswith(_INDEX):
+                weights = sorted(set(_read_index(folder / weights[0]).values()))
+            hub.fetch(repo, [str(inside / name) for name in weights], snapshot)
+        return folder
     except CheckpointError:
         raise
     except Exception as error:
+        name = PurePosixPath(repo, inside)
         raise CheckpointError(
-            f"'{repo}' is not a local folder, and the hub did not give it ({describe(error)}). "
+            f"'{name}' is not a local folder, and the hub did not give it ({describe(error)}). "
             "Check the name, the network and your login."
         ) from error
 
 
-def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
-    """The cache's folder, which is named after its commit. Only a real download shows a bar."""
-    from huggingface_hub import hf_hub_download
-
-    first = Path(hf_hub_download(repo, names[0], revision=revision))
-    folder = first.parents[names[0].count("/")]
-    for name in names[1:]:
-        hf_hub_download(repo, name, revision=folder.name)
-    return folder
-
-
-def _cached(repo: str, revision: str | None, error: Exception) -> Path:
-    """Offline, the part of a repository that was fetched before."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
+def _cached(
+    repo: str, inside: PurePosixPath, hub: Hub, with_weights: bool, error: Exception
+) -> Path:
+    """Offline, what was fetched before. If that is not enough, the hub's ``error`` is the cause."""
+    if (config := hub.cached(repo, str(inside / "config.json"))) is None:
         raise error
-    return Path(config).parent
+    if with_weights:
+        try:
+            open_weights(config.parent, None, None)
+        except CheckpointError:
+            raise error from None
+    return config.parent
 
 
 def open_weights(folder: Path, named: str | None, base_name: str | None) -> dict[str, Entry]:

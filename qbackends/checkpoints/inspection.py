@@ -12,7 +12,7 @@ from ..errors import CheckpointError, Error
 from ..formats.base import FLOATS
 from ..progress import track
 from ..weight import row_blocks
-from . import skeleton
+from . import ranges, skeleton
 from .files import Entry
 from .layout import Layout
 from .stored import Checkpoint
@@ -84,6 +84,7 @@ def _match_config(checkpoint: Checkpoint, found: Findings) -> dict[str, int]:
         return {}
     found.checked_against_config = True
     try:
+        ranges.check(outline.config.to_dict(), checkpoint.config_file)
         return Layout(checkpoint, outline).inputs
     except CheckpointError as error:
         found.damage.append(str(error))

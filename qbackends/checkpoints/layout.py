@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import surgery
 from ..errors import CheckpointError, describe
+from ..formats.compressed_tensors import ACTIVATIONS
 from ..nn import floats
 from ..nn.scaled import Scaled
 from ..weight import row_blocks
@@ -25,6 +27,8 @@ HEAD = "lm_head.weight"
 _STALE = re.compile(
     r"(^|\.)(inv_freq|masked_bias|causal_mask|position_ids|(cos|sin)_cached|_float_tensor)$"
 )
+_ACTIVATION_SCALE = re.compile(r"\.(input|output)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
 _MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
 _LAST_NUMBER = re.compile(r"(.*\.)(\d{1,6})(\..*)")
 
@@ -37,12 +41,18 @@ class Layout:
         origins: for each name in the model's state dict, its route and its name in that route.
         ties: for each name that shares its tensor, all the names of that tensor.
         dropped: weights that the model's class says to pass over.
+        cache_scales: the scales of a quantized KV cache, which is not run.
         absent: constants that the model computes, and does not store.
+        new: the tensors of a head for another task than the checkpoint's, if one was asked for.
         inputs: the inputs that the model gives each quantized layer.
         outputs: the rows of each quantized layer.
     """
 
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, other_task: bool = False, drops_head: bool = False
+    ) -> None:
+        """With ``other_task``, a new head takes the stored one's place. ``drops_head`` lets the
+        stored one go even if the model has none."""
         self.checkpoint, self.model = checkpoint, model
         self.stored: dict[str, Entry | Layer] = dict(checkpoint.floats)
         for name, layer in checkpoint.layers.items():
@@ -53,22 +63,37 @@ class Layout:
         self.origins: dict[str, tuple[Route, str]] = {}
         self.ties: dict[str, list[str]] = {}
         self.dropped: list[str] = []
+        self.cache_scales: list[str] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
         is_ours = checkpoint.format is native.FORMAT
-        self._markers = {key for key in self.stored if is_ours and self._is_marker(key)}
+        markers = {key: own for key in self.stored if is_ours and (own := self._marked(key))}
+        self._markers = set(markers.values())
         kind = checkpoint.config.get("model_type")
-        names = {key: legacy.rename(kind, key) for key in self.stored if key not in self._markers}
+        names = {key: legacy.rename(kind, key) for key in self.stored if key not in markers}
         routes, unplaced = find_routes(model, names, conversions=not is_ours)
-        for route in routes:
+        for route in (*routes, *self._tables_without_head(markers, unplaced)):
             self._accept(route)
         self._tie()
         missing = [key for key in self.state if key not in self.origins]
         self.absent = [key for key in missing if self._is_constant(key)]
+        missing = [key for key in missing if key not in self.absent]
+        surplus = [key for key in unplaced if not self._is_excused(key)]
+        self.new = [key for key in missing if other_task and self._is_head(key, self.state)]
+        drops = other_task and (drops_head or self.new)
+        old = [key for key in surplus if drops and self._is_head(key, self.stored)]
         self._refuse(
-            [key for key in missing if key not in self.absent],
-            [key for key in unplaced if not self._is_excused(key)],
+            [key for key in missing if key not in self.new],
+            [key for key in surplus if key not in old],
         )
+        name = type(model).__name__
+        if self.new:
+            checkpoint.note(
+                f"It has no head for {name}, so {_some(self.new)} new, in float and at random. "
+                "Train the model before you use it."
+            )
+        elif old:
+            checkpoint.note(f"{_some(old)} left out, since {name} has no such head.")
 
     def is_quantized(self, key: str) -> bool:
         """Whether any of the model's tensor ``key`` is stored quantized."""
@@ -81,14 +106,40 @@ class Layout:
         items = [self.stored[key] for key in keys]
         return [e for i in items for e in (i.entries.values() if isinstance(i, Layer) else [i])]
 
-    def _is_marker(self, key: str) -> bool:
-        entry, own = self.stored[key], self.state.get(key)
-        return (
-            isinstance(entry, Entry)
-            and native.is_marker(entry)
-            and own is not None
-            and own.ndim > 1
-        )
+    def _marked(self, key: str) -> str | None:
+        """The model's matrix or stack for which the stored ``key`` is only a marker."""
+        entry, prefix = self.stored[key], getattr(self.model, "base_model_prefix", "")
+        if isinstance(entry, Entry) and native.is_marker(entry):
+            for name in (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"):
+                if name in self.state:
+                    return name if self.state[name].ndim > 1 else None
+        return None
+
+    def _tables_without_head(self, markers: dict[str, str], unplaced: list[str]) -> list[Route]:
+        """A tied table is stored under the head. In a model with no such head, it is the table."""
+        routes, seen = [], set()
+        for key, name in markers.items():
+            table = self.state[name]
+            owners = [self.owner(k) for k, tensor in self.state.items() if tensor is table]
+            if id(table) in seen or not all(isinstance(owner, nn.Embedding) for owner in owners):
+                continue
+            seen.add(id(table))
+            header = self.entries([key])[0].read()
+            for head in reversed(unplaced):
+                layer = self.stored[head]
+                if not isinstance(layer, Layer) or "weight" not in layer:
+                    continue
+                if layer.outputs() == len(table) and torch.equal(layer["weight"], header):
+                    unplaced.remove(head)
+                    routes.append(Route(name, sources={"": [head]}))
+                    break
+        return routes
+
+    def _is_head(self, key: str, among: Iterable[str]) -> bool:
+        """Whether a tensor is outside the base model, or in a pooler, which only some heads use."""
+        prefix = f"{self.model.base_model_prefix}."
+        has_head = any(name.startswith(prefix) for name in among)
+        return "pooler" in key.split(".") or (has_head and not key.startswith(prefix))
 
     def _scale_activations(self) -> None:
         """AWQ stores scales for some activations, and its settings do not say so."""
@@ -189,9 +240,10 @@ class Layout:
                     donors = quantized if key in self._markers else plain
                     if donors := donors or (quantized if is_layer else []):
                         self.origins[key] = self.origins[donors[0]]
-            apart = list(quantized) if plain else []
-            routes = {key: self.origins[key][0] for key in plain}
-            apart += [key for key in plain[1:] if not self._same(routes[plain[0]], routes[key])]
+            apart, alike = (list(quantized), plain) if plain else ([], quantized)
+            first, *others = (self.origins[key][0] for key in alike)
+            pairs = zip(alike[1:], others, strict=True)
+            apart += [key for key, route in pairs if not self._same(first, route)]
             for key in apart:
                 self._untie([k for k in keys if self.origins.get(k) == self.origins[key]])
             if not apart:
@@ -205,8 +257,13 @@ class Layout:
             getattr(self.model, "all_tied_weights_keys", {}).pop(key, None)
 
     def _same(self, *routes: Route) -> bool:
-        """Whether two routes read equal float tensors."""
-        if any(route.convert or route.keys[0] in self.inputs for route in routes):
+        """Whether two routes read equal float tensors, or equal quantized layers."""
+        if any(route.convert for route in routes):
+            return False
+        one, other = (self.stored[route.keys[0]] for route in routes)
+        if isinstance(one, Layer) and isinstance(other, Layer):
+            return one.keys() == other.keys() and all(torch.equal(one[k], other[k]) for k in one)
+        if isinstance(one, Layer) or isinstance(other, Layer):
             return False
         a, b = self.entries(route.keys[0] for route in routes)
         blocks = row_blocks(a.shape[0], a.shape[-1]) if a.shape else [None]
@@ -228,6 +285,14 @@ class Layout:
             return True
         if key.endswith(".bias") and key.removesuffix(".bias") in self.checkpoint.layers:
             return not entry.read().to(torch.complex64).any()
+        if _CACHE_SCALE.search(key) and self.checkpoint.format is not None:
+            self.checkpoint.note("It has scales for a quantized KV cache; the cache is float here.")
+            self.cache_scales.append(key)
+            return True
+        # A scale for each channel may be a smoothing factor, without which the weights are wrong.
+        if _ACTIVATION_SCALE.search(key) and math.prod(entry.shape) == 1 and self.checkpoint.format:
+            self.checkpoint.note(ACTIVATIONS)
+            return True
         return any(key == name for name, _ in self.model.named_buffers()) or self._is_ignored(key)
 
     def _is_ignored(self, key: str) -> bool:
@@ -242,14 +307,14 @@ class Layout:
             problems.append(
                 f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "
                 f"{model} needs it. Check the config and the model class, or fetch the checkpoint "
-                "again. For a new task head, use from_pretrained with a QuantConfig."
+                "again."
             )
         if surplus:
             entries = self.entries(surplus)
             problems.append(
                 f"{files_of(entries)}: {_some([entry.name for entry in entries])} surplus, and has "
                 f"no place in {model}. Check the config and the model class; to drop it all the "
-                "same, pass its name to load(..., ignore=)."
+                "same, name it with ignore= in qbackends.load, or with --ignore."
             )
         if problems:
             raise CheckpointError("\n".join(problems))

@@ -15,7 +15,7 @@ from torch import nn
 
 from .. import planning
 from ..errors import CheckpointError
-from ..formats import groups
+from ..formats import Format, groups
 from ..nn import floats
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement
@@ -28,6 +28,7 @@ from .writing import is_pretrained
 BLOCKS_ONLY = ("gptq", "awq")
 """Their readers quantize one stack of repeated blocks, in one scheme."""
 
+_FLOAT_HEAD = "Call qbackends.apply(model, head=None), which makes it float and changes no value"
 _BLOCK = re.compile(r"(?:(.*?)\.)??(\d+)(?:\.(.+))?")
 
 
@@ -74,8 +75,10 @@ def check(model: nn.Module, layers: Mapping[str, Linear], layout: str) -> Scheme
         is_tied = layer._tied or f"{name}.weight" in (*ties, *ties.values())
         if (is_tied or layer in heads) and (is_tied or layout in BLOCKS_ONLY):
             what = "a head that is tied to the embedding" if is_tied else "the head"
-            raise Unfit(f"its readers keep {what} in float, and '{name}' is not. Use head=None")
+            raise Unfit(f"its readers keep {what} in float, and '{name}' is not. {_FLOAT_HEAD}")
     for name, module in model.named_modules():
+        if isinstance(module, Embedding) and module.head in heads - set(layers.values()):
+            continue  # the caller asks what would hold once the head is float
         if cause := _obstacle(model, name, module, layout):
             raise Unfit(cause)
     if layout in BLOCKS_ONLY and is_pretrained(model):
@@ -90,6 +93,21 @@ def check(model: nn.Module, layers: Mapping[str, Linear], layout: str) -> Scheme
     _need_one({f"{scheme.bits} bits": name for scheme, name in schemes.items()}, layers)
     widths = [layer.in_features for layer in layers.values() if layer.scheme.group_size is None]
     return groups.common_scheme(schemes, widths)
+
+
+def holds(model: nn.Module, layers: Mapping[str, Linear], layout: Format) -> bool:
+    """Whether ``layout`` could hold ``layers``, judged from one layer of each kind."""
+    assert layout.encode is not None
+    kinds = {(layer.spec, layer.perm is None): layer for layer in layers.values()}
+    try:
+        scheme = check(model, layers, layout.name)
+        for layer in kinds.values():
+            # Formats mind how the rows divide by 32 at most, so a few of them will do.
+            weight = layer.unpack().select(slice(32 + layer.out_features % 32)).to("cpu")
+            layout.encode(groups.restate(weight, scheme or weight.scheme))
+    except CheckpointError:
+        return False
+    return True
 
 
 def _check_experts(model: nn.Module) -> None:
@@ -112,7 +130,7 @@ def _need_one(kinds: Mapping[str, str], layers: Mapping[str, Linear]) -> None:
 
 def _obstacle(model: Any, name: str, module: nn.Module, layout: str) -> str | None:
     if isinstance(module, Embedding):
-        return f"its readers keep embeddings in float, and '{name}' is not. Use head=None"
+        return f"its readers keep '{name}' in float. Call qbackends.dequantize on that embedding"
     if isinstance(module, Joined):
         return f"'{name}' is made of parts in different schemes or orders"
     if isinstance(module, Scaled) and layout != "awq" and bool((module.scales != 1).any()):

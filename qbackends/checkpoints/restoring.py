@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import planning, surgery
 from ..interface import LayerSpec
-from ..nn import floats
+from ..nn import floats, ties
 from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined, concatenate
 from ..nn.linear import Linear
@@ -35,6 +35,7 @@ def restore(source: Source, selector: Selector) -> None:
     tables = [module for module in quantized if isinstance(module, nn.Embedding)]
     # The largest go first, while there is room for the copies that packing makes.
     order = sorted(quantized, key=lambda module: -sum(p.numel() for p in module.parameters()))
+    sharers: dict[int, list[Linear]] = {}
     for module in track([module for module in order if module not in tables], "Loading"):
         names = quantized[module]
         tied = [table for table in tables if table.weight is module._parameters.get("weight")]
@@ -46,7 +47,11 @@ def restore(source: Source, selector: Selector) -> None:
         if new is None:
             surgery.keep_float(module, UNPACKED)
             continue
+        weight = module._parameters.get("weight")
         new = surgery.replace(model, names, new)
+        if isinstance(new, Linear):
+            sharers.setdefault(id(weight), []).append(new)
+            ties.share(sharers[id(weight)])
         for table in tied if isinstance(new, Linear) else ():
             surgery.tie(model, quantized[table], new)  # type: ignore[arg-type]
             tables.remove(table)

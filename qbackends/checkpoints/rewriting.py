@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import shutil
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ from ..formats import Format, compressed_tensors
 from ..interface import LayerSpec
 from ..scheme import Scheme
 from ..selection import Selector
-from . import native, portability, restoring, saving
+from . import companions, native, portability, restoring, saving
 from .assembly import assemble
 from .atomic import TOKENIZER
-from .folder import TEMPLATES, is_companion
+from .jsonfile import read_json
 from .source import Source
-from .stored import UNAPPLIED_ADAPTER, Checkpoint
+from .stored import FORMATS, UNAPPLIED_ADAPTER, Checkpoint
 
 _CPU = torch.device("cpu")
 
@@ -31,19 +31,20 @@ _CPU = torch.device("cpu")
 def quantize(
     checkpoint: Checkpoint,
     scheme: str | None,
-    layout: Format | None,
+    format: str | None,
     skip: Sequence[str],
     head: str | None,
     calibration: str | Path | None,
     options: dict[str, Any],
 ) -> Any:
-    """The quantized model, planned so that ``layout`` can hold it. ``head`` may be "float"."""
+    """The quantized model, planned so that ``format`` can hold it. ``head`` may be "float"."""
     if checkpoint.format is not None:
         raise UsageError(
             f"{checkpoint.folder} is already quantized ({checkpoint.format.name}), and rounding "
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
     _refuse_adapter(checkpoint)
+    layout = FORMATS.get(format or "")
     is_shared = layout not in (None, native.FORMAT)
     scheme = scheme or _default_scheme(layout, calibration is not None)
     head = head or ("float" if is_shared else "int8")
@@ -56,30 +57,40 @@ def quantize(
         names = [target.name for target in planning.plan(source.model, scheme, skip, None).targets]
         skip = [*skip, *portability.outside_blocks(names)]
     model = assemble(source, _storage(), scheme, skip, chosen, calibration, options)
+    if format == saving.FLOAT:  # only float32 holds every dequantized value
+        return model.float()
     return model.to(stored) if calibration else model
 
 
-def convert(checkpoint: Checkpoint) -> Any:
-    """The model, with every stored value intact; or an error that says what would be lost."""
+def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
+    """The model, with every stored value intact; or an error that says what would be lost.
+
+    ``dtype`` is for a float result, which has no use for the scales of activations or a cache.
+    """
     _refuse_adapter(checkpoint)
-    source = Source(checkpoint, _exact_dtype(checkpoint), _CPU)
-    if dropped := source.layout.dropped:
+    source = Source(checkpoint, dtype or _exact_dtype(checkpoint), _CPU)
+    if dropped := source.layout.dropped + ([] if dtype else source.layout.cache_scales):
         raise CheckpointError(
             f"Converting would lose {len(dropped)} tensors that {type(source.model).__name__} does "
             f"not use, such as '{dropped[0]}'. To drop them, name them with --ignore."
         )
-    if compressed_tensors.ACTIVATIONS in checkpoint.notes:
-        raise CheckpointError("Converting would lose this checkpoint's activation quantization.")
+    if compressed_tensors.ACTIVATIONS in checkpoint.notes and not dtype:
+        raise CheckpointError(
+            "Converting would lose this checkpoint's activation quantization. To keep its weights "
+            "alone, use --format float, or qbackends.load and then qbackends.save."
+        )
     model = assemble(source, _storage())
-    if any(surgery.float_reason(module) == restoring.UNPACKED for module in model.modules()):
+    unpacked = any(surgery.float_reason(m) == restoring.UNPACKED for m in model.modules())
+    if unpacked and not dtype:
         model = assemble(Source(checkpoint, torch.float32, _CPU), _storage())
     return model
 
 
-def write_beside(model: Any, checkpoint: Checkpoint, out: Path, layout: Format | None) -> str:
-    """Save ``model``, with the tokenizer and the licence of the checkpoint that it came from."""
-    name = layout.name if layout else None
-    written = saving.write(model, out, name, partial(_copy_companions, checkpoint.folder))
+def write_beside(model: Any, checkpoint: Checkpoint, out: Path, format: str | None) -> str:
+    """Save ``model``, with the other files of the checkpoint that it came from."""
+    files = _other_files(checkpoint, out.expanduser())
+    add_files = partial(companions.copy, checkpoint.folder, files, out.expanduser())
+    written = saving.write(model, out, format, add_files)
     if _has_tokenizer(out) and not _has_tokenizer(checkpoint.folder):
         warnings.warn(
             f"{checkpoint.folder} has no tokenizer, so the one in {out} was kept. "
@@ -132,9 +143,17 @@ def _try_scheme(layout: Format, scheme: Scheme) -> None:
         raise CheckpointError(f"The format '{layout.name}' cannot be used: {error}.") from None
 
 
-def _copy_companions(source: Path, target: Path) -> None:
-    for file in source.iterdir():
-        if file.is_file() and is_companion(file.name):
-            shutil.copyfile(file, target / file.name)
-    if (source / TEMPLATES).is_dir():
-        shutil.copytree(source / TEMPLATES, target / TEMPLATES, copy_function=shutil.copyfile)
+def _other_files(checkpoint: Checkpoint, out: Path) -> list[str]:
+    """All but the weights, their settings, and subfolders that hold this model once more."""
+    folder, kind = checkpoint.folder, checkpoint.config.get("model_type")
+    if not checkpoint.is_folder:
+        names = [*folder.glob("*"), *folder.glob(f"{companions.TEMPLATES}/*")]
+        found = [file.relative_to(folder).as_posix() for file in names if file.is_file()]
+        return list(filter(companions.is_essential, found))
+    without = {out, *(entry.file for entry in checkpoint.entries.values())}
+    without |= {file.with_name(f"{file.name}.index.json") for file in without}
+    for config in folder.glob("*/config.json"):
+        with suppress(CheckpointError):  # it is another library's, and is copied as it is
+            if kind is not None and read_json(config).get("model_type") == kind:
+                without.add(config.parent)
+    return companions.listed(folder, without)

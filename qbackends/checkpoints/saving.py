@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,22 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from ..errors import CheckpointError, Error, UsageError
+from .. import planning
+from ..errors import CheckpointError, Error, QuantWarning, UsageError, describe
 from ..formats import Contents, Format
+from ..integrations import peft
+from ..marking import is_quantized
 from ..nn.linear import Linear
-from . import native, portability, skeleton
-from .atomic import replacing
-from .export import SharedExport, native_tensors
+from . import export, native, portability, ranges, skeleton, vllm
+from .atomic import holds_checkpoint, replacing
 from .layout import Layout
+from .originals import is_float_original
 from .portability import Unfit
 from .stored import FORMATS, Checkpoint, format_named
-from .writing import is_pretrained, write_settings, write_tensors
+from .writing import is_pretrained, narrowed_floats, write_settings, write_tensors
 
-WRITABLE = tuple(name for name, layout in FORMATS.items() if layout.encode)
+FLOAT = "float"
+WRITABLE = (*(name for name, layout in FORMATS.items() if layout.encode), FLOAT)
 
 
 def save(
@@ -39,7 +44,9 @@ def save(
 
     Args:
         format: "gptq", "compressed-tensors", "awq" or "bitsandbytes", which refuse a model that
-            they cannot hold; or "qbackends", which holds any. None takes a shared one if it can.
+            they cannot hold; "qbackends", which holds any; or "float", an ordinary checkpoint of
+            the dequantized weights in the model's dtype. None takes a shared quantized format if
+            it can. A file that vLLM would refuse gets a warning, unless "qbackends" was named.
         tokenizer: a tokenizer or processor, to save beside the model, in place of an older one.
     """
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -47,12 +54,15 @@ def save(
     return write(model, path, format, getattr(tokenizer, "save_pretrained", None))
 
 
-def parse_format(name: str | None) -> Format | None:
-    """The format that a caller named."""
-    layout = format_named(name) if isinstance(name, str) else None
-    if name is not None and (layout is None or layout.encode is None):
+def parse_format(name: str | None) -> str | None:
+    """The name of the format that a caller asked for, as we spell it."""
+    if name is None:
+        return None
+    word = name.strip().lower() if isinstance(name, str) else ""
+    word = layout.name if (layout := format_named(word)) else word
+    if word not in WRITABLE:
         raise UsageError(f"Cannot write the format {name!r}. Use one of {', '.join(WRITABLE)}.")
-    return layout
+    return word
 
 
 def write(
@@ -69,88 +79,155 @@ def write(
         raise CheckpointError(f"Cannot save to {folder}: it is a file. Give a folder.")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     modules = dict(model.named_modules(remove_duplicate=False))
-    if wrapped := [name for name, module in modules.items() if "base_layer" in module._modules]:
+    if wrapped := [name for name, module in modules.items() if peft.is_wrapper(module)]:
         raise CheckpointError(
             f"Cannot save: '{wrapped[0]}' has an adapter. Save the adapter alone with PEFT's "
-            "save_pretrained, or call merge_and_unload() first."
+            "save_pretrained, or merge it exactly: qbackends.dequantize(model).merge_and_unload()."
         )
     layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
-    if layers and _is_float_original(model, folder):
+    if is_float_original(model, folder):
         raise UsageError(
             f"Saving to {folder} would replace the float model that this one was made from, and "
             "rounding cannot be undone. Give another folder, or delete the float weights first."
         )
-    for layout in [named] if named else _candidates(model, layers):
+    for name in [named] if named else _candidates(model, layers):
         try:
-            _write_as(model, layers, layout, folder, add_files)
+            _write_as(model, layers, name, folder, add_files)
         except Unfit as error:
             if named:
-                raise CheckpointError(
-                    f"The format '{layout.name}' cannot hold this model: {error}. "
-                    f"The format '{native.NAME}' holds any model exactly."
-                ) from None
+                raise CheckpointError(_refusal(name, error)) from None
         except (OSError, SafetensorError) as error:
             if isinstance(error, Error):
                 raise
-            raise CheckpointError(
-                f"Cannot save to {folder}: {error}. What was there is unchanged."
-            ) from error
+            raise _failure(folder, error) from error
         else:
             break
-    return layout.name
+    if layers and named != native.NAME:
+        _warn_for_vllm(model, layers, name, folder)
+    return name
 
 
-def _is_float_original(model: Any, folder: Path) -> bool:
-    origin = model.config.name_or_path if is_pretrained(model) else ""
-    try:
-        return os.path.samefile(origin, folder) and Checkpoint(folder).format is None
-    except (OSError, Error):  # a hub id, a new folder, or one that holds no checkpoint
-        return False
+def _refusal(name: str, error: Unfit) -> str:
+    text = f"The format '{name}' cannot hold this model: {error}. "
+    if name != FLOAT:
+        text += (
+            "For another scheme or skip=, start again from the float model; or, at the cost of a "
+            "second rounding, call qbackends.dequantize(model) and then qbackends.apply. "
+        )
+    return f"{text}The format '{native.NAME}' holds any model exactly."
 
 
-def _candidates(model: nn.Module, layers: dict[str, Linear]) -> list[Format]:
-    """GPTQ has the most readers, but holds several schemes only by repeating scales."""
+def _failure(folder: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot save to {folder} ({describe(error)}). What was there is unchanged."
+    )
+
+
+def _candidates(model: nn.Module, layers: dict[str, Linear]) -> list[str]:
+    """GPTQ comes first, but it holds several schemes only by repeating scales."""
     if not is_pretrained(model):
-        return [native.FORMAT]
+        return [native.NAME]
     uniform = len({layer.scheme for layer in layers.values()}) == 1
     names = ["gptq", "compressed-tensors"][:: 1 if uniform else -1]
-    return [FORMATS[name] for name in (*names, "bitsandbytes", "awq", native.NAME)]
+    return [*names, "bitsandbytes", "awq", native.NAME]
 
 
 def _write_as(
     model: nn.Module,
     layers: dict[str, Linear],
-    layout: Format,
+    name: str,
     folder: Path,
     add_files: Callable[[Path], object] | None,
 ) -> None:
-    export = None
-    if layout is not native.FORMAT:
-        export = SharedExport(model, layout, portability.check(model, layers, layout.name))
+    layout: Format | None = FORMATS.get(name)
+    shared = None
+    if layout is None:
+        tensors = export.float_tensors(model)
+    elif layout is native.FORMAT:
+        tensors = export.native_tensors(model)
+    else:
+        shared = export.SharedExport(model, layout, portability.check(model, layers, name))
+        tensors = shared.tensors()
     with replacing(folder) as stage:
-        if add_files is not None:
-            add_files(stage)
-        if export is None:
-            assert layout.describe is not None
-            write_tensors(stage, native_tensors(model))
-            write_settings(stage, model, layout.describe(Contents({})) if layers else None)
-        else:
-            write_tensors(stage, export.tensors())
-            write_settings(stage, model, export.settings())
-            _check_reopens(model, layers, layout, stage)
+        try:
+            if add_files is not None:
+                add_files(stage)
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            raise _failure(folder, error) from error
+        write_tensors(stage, narrowed_floats(model, tensors) if layers else tensors)
+        settings = None if shared is None else shared.settings()
+        if layout is native.FORMAT and layout.describe and is_quantized(model):
+            settings = layout.describe(Contents({}))
+        write_settings(stage, model, settings, is_pretrained(model) and export.is_untied(model))
+        try:
+            _check_reopens(model, layers, name, stage)
+        except Unfit as error:
+            if shared is not None:
+                raise
+            _refuse_or_warn(model, folder, error)
 
 
-def _check_reopens(model: Any, layers: dict[str, Linear], layout: Format, stage: Path) -> None:
-    """Other tools build the model from its config, so the files must fit that model."""
+def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path) -> None:
+    """Readers build the model from its config, so the files must fit that model."""
     known = type(model).__module__.startswith("transformers.")
     if not known or not hasattr(model, "all_tied_weights_keys"):
         return
     try:
         checkpoint = Checkpoint(stage)
         config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
+        ranges.check(config.to_dict(), checkpoint.config_file)
         twin = skeleton.build(type(model), config, model.dtype, len(checkpoint.entries))
         Layout(checkpoint, twin)
-    except Error as error:
-        cause = str(error).replace(f"{stage}{os.sep}", "").rstrip(".")
+    except Exception as error:  # a family's constructor may raise anything at an edited config
+        text = str(error) if isinstance(error, Error) else describe(error)
+        cause = text.replace(f"{stage}{os.sep}", "").split(". ")[0].rstrip(".")
         raise Unfit(f"the files would not reopen ({cause})") from None
-    portability.check_classes(twin, layers, layout.name)
+    portability.check_classes(twin, layers, name)
+
+
+def _refuse_or_warn(model: nn.Module, folder: Path, error: Unfit) -> None:
+    """A model that differs from its config opens only with ``model=``. It replaces nothing."""
+    text = f"This {type(model).__name__} no longer matches its config, so {error}."
+    remedy = "Bring model.config into line with the model, as with num_hidden_layers"
+    if holds_checkpoint(folder):
+        raise CheckpointError(
+            f"{text} The checkpoint in {folder} is unchanged. {remedy}, or save to a new folder."
+        )
+    warnings.warn(
+        f"{text} {remedy} and save again; or open {folder} with qbackends.load(..., model=), "
+        "given a float model that has been changed in the same way.",
+        QuantWarning,
+        stacklevel=5,
+    )
+
+
+def _warn_for_vllm(model: Any, layers: dict[str, Linear], name: str, folder: Path) -> None:
+    if not is_pretrained(model) or model.config.is_encoder_decoder:  # vLLM runs almost none
+        return
+    if (cause := vllm.objection(model, layers, name)) is None:
+        return
+    heads = planning.heads(planning.places(model))
+    body = {key: layer for key, layer in layers.items() if not (layer in heads or layer._tied)}
+    remedy = (
+        f"It takes the format '{FLOAT}', at full size. To keep the model small, quantize it with "
+        "one integer scheme for all layers and a float head, as 'compressed-tensors'."
+    )
+    for kept in (layers, body):
+        if other := _first_for_vllm(model, kept):
+            how = "" if kept is layers else " with a float head (head=None, or --head float)"
+            remedy = f"It takes this model{how} in the format '{other}'."
+            break
+    warnings.warn(
+        f"vLLM will not open {folder}, which is in the format '{name}': {cause}. {remedy}",
+        QuantWarning,
+        stacklevel=4,
+    )
+
+
+def _first_for_vllm(model: nn.Module, layers: dict[str, Linear]) -> str | None:
+    for name in ("compressed-tensors", "gptq", "awq"):
+        if portability.holds(model, layers, FORMATS[name]) and not vllm.objection(
+            model, layers, name
+        ):
+            return name
+    return None

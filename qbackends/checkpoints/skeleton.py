@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import re
-import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError, UsageError, describe
 from . import legacy
+from .isolation import Isolated
 from .jsonfile import read_json, unquoted
 
 COUNT_LIMIT = 10_000
@@ -27,9 +28,6 @@ BUFFER_LIMIT = 1 << 30
 _COUNTS = ("layer", "layers", "experts", "blocks", "depth")
 _AUTO_CLASSES = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 _TEXT = ("id2label", "label2id", "_name_or_path", "transformers_version")
-
-# transformers builds under torch's default dtype, and patches torch.nn.init while it initialises.
-_building = threading.Lock()
 
 
 def need_transformers() -> Any:
@@ -144,8 +142,13 @@ class _Budget(TorchFunctionMode):
 
 def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> Any:
     """The model on the meta device. ``tensors`` is how many the checkpoint holds."""
-    with _building, torch.device("meta"), _Budget(1000 + 8 * tensors), _own_generator():
-        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    with torch.device("meta"), Isolated(dtype), _Budget(1000 + 8 * tensors):
+        model = model_class._from_config(copy.deepcopy(config), dtype=None)
+    for module in model.modules():
+        if hasattr(own := vars(module).get("config"), "sub_configs"):
+            for part in (own, *(getattr(own, name, None) for name in own.sub_configs)):
+                if part is not None:
+                    part.dtype = dtype
     # torch.normal and torch.Tensor ignore the meta device, and only meta tensors get read.
     hollow: dict[int, Tensor] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -153,15 +156,12 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> An
             twin = like(tensor, torch.empty_like(tensor, device="meta"))
             place(model, key, hollow.setdefault(id(tensor), twin))
     # Some modules stay in float32 in a half-precision model.
-    for pattern, wide in model._get_dtype_plan(dtype).items():
+    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
+    for pattern, wide in plan.items():
         for key, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
                 tensor.data = tensor.data.to(wide)
     return model.eval()
-
-
-def _own_generator() -> Any:
-    return torch.random.fork_rng(devices=[])
 
 
 def place(model: nn.Module, name: str, tensor: Tensor) -> None:
@@ -202,13 +202,31 @@ def compute_buffers(model: Any, absent: Collection[str], device: torch.device, s
     for tensor in state.values():
         tensor._is_hf_initialized = True
     fresh = {
-        key: like(old, torch.zeros_like(old, device=device) if old.is_meta else old.to(device))
+        key: like(old, torch.zeros_like(old, device="cpu") if old.is_meta else old)
         for key, old in distinct.items()
     }
     for name, old in wanted.items():
         place(model, name, fresh[id(old)])
-    with _building, _own_generator():
-        model.initialize_weights()
+    # Its decorator would patch torch.nn.init for the whole process, and meta tensors need no guard.
+    with torch.no_grad(), Isolated(torch.get_default_dtype()):
+        inspect.unwrap(type(model).initialize_weights)(model)
+    tensors = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict(keep_vars=True)
+    moved: dict[int, Tensor] = {}
+    for name in wanted.keys() & tensors.keys():
+        tensor = tensors[name]
+        if tensor.is_floating_point() and not tensor.is_meta and bool(tensor.isnan().any()):
+            raise CheckpointError(f"its settings make '{name}' NaN. Restore the published config")
+        place(model, name, moved.setdefault(id(tensor), like(tensor, tensor.to(device))))
+
+
+def initialize(model: Any, names: Collection[str], device: torch.device) -> None:
+    """Give the tensors of a new head the random values that ``from_pretrained`` would."""
+    state = model.state_dict(keep_vars=True)
+    for name in names:
+        place(model, name, like(state[name], torch.zeros_like(state[name], device=device)))
+    with torch.no_grad():
+        for path in dict.fromkeys(name.rpartition(".")[0] for name in names):
+            model._init_weights(model.get_submodule(path))
 
 
 def load_generation_config(model: Any, folder: Path) -> None:

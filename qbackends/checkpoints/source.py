@@ -18,7 +18,7 @@ from ..formats.base import FLOATS
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight, row_blocks
-from . import skeleton
+from . import ranges, skeleton
 from .files import Entry
 from .layout import Layout
 from .routes import Route, is_transposed, row_numbers, traced_rows, tracer, untrace
@@ -50,6 +50,7 @@ class Source:
         dtype: torch.dtype | str,
         device: torch.device,
         model: type | nn.Module | None = None,
+        drops_head: bool = False,
     ) -> None:
         self.checkpoint, self.device = checkpoint, device
         self.model: Any = _hollow(model) if isinstance(model, nn.Module) else None
@@ -57,7 +58,8 @@ class Source:
             self._build(dtype, model)  # type: ignore[arg-type]
         elif dtype != "auto":
             self.model.to(dtype)
-        self.layout = Layout(checkpoint, self.model)
+        other_task = isinstance(model, type) and self._is_other_task()
+        self.layout = Layout(checkpoint, self.model, other_task, drops_head)
         self._transposed = {
             key: is_transposed(self.layout.owner(key))
             for key, tensor in self.layout.state.items()
@@ -71,7 +73,15 @@ class Source:
                 skeleton.compute_buffers(self.model, self.layout.absent, device, size)
             except CheckpointError as error:
                 raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
+            skeleton.initialize(self.model, self.layout.new, device)
             skeleton.load_generation_config(self.model, checkpoint.folder)
+
+    def _is_other_task(self) -> bool:
+        """Whether the class is not the stored one, and has no language model's head."""
+        stored = self.checkpoint.config.get("architectures")
+        own = {cls.__name__ for cls in type(self.model).__mro__}
+        is_other = isinstance(stored, list) and bool(stored) and own.isdisjoint(map(str, stored))
+        return is_other and self.model.get_output_embeddings() is None
 
     def _build(self, dtype: torch.dtype | str, wanted: type | None) -> None:
         file = self.checkpoint.config_file
@@ -84,6 +94,7 @@ class Source:
         if config is None or not (wanted or type(config).__module__.startswith("transformers.")):
             config = skeleton.make_config(self.checkpoint.config, file)
         vars(config).pop("quantization_config", None)
+        ranges.check(config.to_dict(), file)
         config.name_or_path = str(self.checkpoint.folder)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]

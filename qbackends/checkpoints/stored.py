@@ -15,13 +15,23 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, Error
-from ..formats import Format, Settings, awq, bitsandbytes, chatglm, compressed_tensors, gptq
+from ..formats import (
+    Format,
+    Settings,
+    autoround,
+    awq,
+    bitsandbytes,
+    chatglm,
+    compressed_tensors,
+    gptq,
+)
 from ..formats.base import FLOATS
 from ..planning import matches
 from ..weight import QuantWeight
 from . import native
 from .files import Entry
 from .folder import ADAPTER, locate, locate_config, open_weights
+from .hub import Hub
 from .jsonfile import read_json, tidied
 
 FORMATS = {
@@ -107,6 +117,8 @@ class Checkpoint:
     """Opening one reads its settings and its files' headers, and no tensor.
 
     Attributes:
+        repo: its hub id, if it came from the hub.
+        is_folder: False if one weights file was named, which may lie among unrelated ones.
         config: the model's config, less its quantization settings.
         given_config: the caller's config object, if there was one.
         format: None for a float checkpoint.
@@ -120,10 +132,14 @@ class Checkpoint:
         path: str | os.PathLike[str],
         *,
         config: Any = None,
-        revision: str | None = None,
         ignore: Iterable[str] = (),
+        hub: Hub | None = None,
+        subfolder: str = "",
+        whole: bool = False,
     ) -> None:
-        self.folder, named = locate(path, revision)
+        hub = hub or Hub()
+        self.folder, named, self.repo = locate(path, hub, subfolder, whole)
+        self.is_folder = named is None
         self.notes: list[str] = []
         self.config_file = self.folder / "config.json"
         self.config = read_json(self.config_file) if self.config_file.exists() else {}
@@ -131,10 +147,11 @@ class Checkpoint:
         self.given_config = config if hasattr(config, "to_dict") else None
         if config is not None:
             if self.given_config is None:
-                self.config_file = locate_config(config)
+                self.config_file = locate_config(config, hub)
             self.config = config.to_dict() if self.given_config else read_json(self.config_file)
             self.settings = Settings(self._take_settings() | dict(self.settings.values), self.note)
         with self._blame_settings():
+            self.settings = Settings(autoround.translate(self.settings), self.note)
             labelled = _labelled(self.settings)
             if labelled is not None:
                 labelled.check(self.settings)
@@ -156,6 +173,11 @@ class Checkpoint:
         if labelled not in (None, self.format):
             found = self.format.name if self.format else "float"
             self.note(f"The settings say {labelled.name}, but the tensors are {found}.")
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its weights files."""
+        return sum(file.stat().st_size for file in {entry.file for entry in self.entries.values()})
 
     def note(self, message: str) -> None:
         if message not in self.notes:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
+from ..weight import BLOCK_ELEMENTS
 from .jsonfile import write_json
 
 SHARD_BYTES = 2_000_000_000
@@ -63,7 +65,33 @@ def is_pretrained(model: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
-def write_settings(folder: Path, model: Any, quantization: dict[str, Any] | None) -> None:
+def narrowed_floats(
+    model: nn.Module, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """A 16-bit checkpoint is run in float32 on a CPU. Its parameters are stored in 16 bits again.
+
+    The largest float matrix says which dtype that was. A tensor is narrowed only if that is exact.
+    """
+
+    def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+        parts = tensor.detach().flatten().split(BLOCK_ELEMENTS)
+        return all(torch.equal(part.to(dtype).float(), part) for part in parts)
+
+    def is_wide(tensor: object) -> bool:
+        return type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and not tensor.is_meta
+
+    matrices = [p for p in model.parameters() if is_wide(p) and p.ndim > 1]
+    largest = max(matrices, key=Tensor.numel, default=None)
+    halves = () if largest is None else (torch.bfloat16, torch.float16)
+    dtype = next((half for half in halves if fits(largest, half)), None)  # type: ignore[arg-type]
+    for name, tensor in tensors:
+        narrows = dtype is not None and is_wide(tensor) and fits(tensor, dtype)
+        yield name, tensor.detach().to(dtype) if narrows else tensor
+
+
+def write_settings(
+    folder: Path, model: Any, quantization: dict[str, Any] | None, untied: bool = False
+) -> None:
     """The config, and the generation settings of a model that generates."""
     values: dict[str, Any] = {}
     if is_pretrained(model):
@@ -71,6 +99,8 @@ def write_settings(folder: Path, model: Any, quantization: dict[str, Any] | None
         for part in (config, config.get_text_config()):
             for key in (*_STALE, "_pre_quantization_dtype", "_is_quantized"):
                 vars(part).pop(key, None)
+            if untied:
+                part.tie_word_embeddings = False
         values = json.loads(config.to_json_string())
         dtype = str(model.dtype).removeprefix("torch.")
         values |= {"architectures": [type(model).__name__], "dtype": dtype, "torch_dtype": dtype}

@@ -1,7 +1,7 @@
 """``qbackends convert``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,10 +9,11 @@ from ..errors import UsageError
 from .printing import escape
 
 FORMAT_HELP = (
-    "gptq, compressed-tensors, awq, bitsandbytes or qbackends. "
+    "compressed-tensors, gptq, awq, bitsandbytes, qbackends or float. "
     "The default is a shared format if one is exact, and qbackends otherwise."
 )
 IGNORE_HELP = "A name or pattern of stored tensors to drop. Repeatable."
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 
 
 def check_output(out: Path) -> None:
@@ -30,16 +31,32 @@ def convert(
         str | None, typer.Option(help="The float model's folder or hub id, if IN has no config.")
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(help=IGNORE_HELP)] = None,
+    revision: Revision = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="With --format float: bfloat16 or float16 rounds to half the size."),
+    ] = None,
 ) -> None:
     """Rewrite a checkpoint in another format, exactly; or say what would be lost, and stop."""
+    import torch
+
     from ..checkpoints import rewriting, saving
+    from ..checkpoints.assembly import parse_dtype
+    from ..checkpoints.hub import Hub
     from ..checkpoints.stored import Checkpoint
 
-    layout = saving.parse_format(format)
+    format = saving.parse_format(format)
+    if dtype is not None and format != saving.FLOAT:
+        raise UsageError("--dtype is that of a float checkpoint. Add --format float, or drop it.")
+    wanted: Any = parse_dtype(dtype, torch.device("cpu")) if format == saving.FLOAT else None
     check_output(out)
-    checkpoint = Checkpoint(source, config=config, ignore=ignore or ())
+    checkpoint = Checkpoint(
+        source, config=config, ignore=ignore or (), hub=Hub(revision), whole=True
+    )
     if checkpoint.format is None:
         raise UsageError(f"{source} is a float checkpoint. Use `qbackends quantize`.")
-    written = rewriting.write_beside(rewriting.convert(checkpoint), checkpoint, out, layout)
-    change = f"{checkpoint.format.name} -> {written}"
-    print(escape(f"Wrote {out}: {change}, with every weight unchanged."))
+    wanted = checkpoint.float_dtypes()[0] if wanted == "auto" else wanted
+    written = rewriting.write_beside(rewriting.convert(checkpoint, wanted), checkpoint, out, format)
+    is_exact = wanted is None or wanted.itemsize > 2
+    fate = "unchanged" if is_exact else f"rounded to {str(wanted).removeprefix('torch.')}"
+    print(escape(f"Wrote {out}: {checkpoint.format.name} -> {written}, with every weight {fate}."))

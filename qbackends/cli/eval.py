@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError
+from .convert import Revision
 from .printing import escape, plain_console
 
 
@@ -38,6 +39,7 @@ def evaluate(
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16, float16 or auto.")] = None,
     device: Annotated[str, typer.Option(help="Where both models run.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    revision: Revision = None,
 ) -> None:
     """Measure perplexity, and how far a quantized model is from the float one."""
     from .. import evaluation
@@ -52,7 +54,9 @@ def evaluate(
     kept = parse_head(head or "int8")
     place: dict[str, Any] = {"dtype": dtype, "device": device}
     source = reference or (model if scheme is not None else None)
-    original = None if source is None else load(source, **place)
+    original = (
+        None if source is None else load(source, revision=None if reference else revision, **place)
+    )
     options: dict[str, Any] = {}
     if original is not None:
         if any(isinstance(module, Linear) for module in original.modules()):
@@ -62,7 +66,7 @@ def evaluate(
     if scheme is not None:
         given = calibration if calibration in (None, "self") else Path(str(calibration))
         options = {"scheme": scheme, "calibration": given, "head": kept}
-    subject = load(model, backend=backend or None, **place, **options)
+    subject = load(model, backend=backend or None, revision=revision, **place, **options)
     result = asdict(
         evaluation.evaluate(subject, data, original, samples=samples or None, length=length)
     )

@@ -4,12 +4,14 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..errors import UsageError, describe
+from .convert import Revision
 from .printing import escape, plain_console
 
 Option = typer.Option
@@ -34,6 +36,7 @@ def generate(
         bool, Option("--compile", help="Decode through torch.compile, which is slow to start.")
     ] = False,
     show_report: Annotated[bool, Option("--report", help="List every layer.")] = False,
+    revision: Revision = None,
 ) -> None:
     """Quantize a model and stream its answer. The answer goes to stdout, the rest to stderr."""
     from ..scheme import Scheme
@@ -46,6 +49,7 @@ def generate(
     with console.status("Starting torch"):
         import qbackends
 
+        from ..checkpoints.hub import Hub
         from ..checkpoints.stored import Checkpoint
         from ..planning import parse_head
         from ..selection import Selector
@@ -53,7 +57,7 @@ def generate(
     selector = Selector(backend or None)
     options: dict[str, Any] = {} if head is None else {"head": parse_head(head)}
     console.print(f"Loading {escape(model)}", style="dim")
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, hub=Hub(revision))
     if scheme is None and checkpoint.format is None:
         scheme = "int8"
     inputs, tokenizer = _encode(model, checkpoint.folder, prompt, chat)
@@ -65,7 +69,10 @@ def generate(
         device=device,
         **options,
     )
+    # The float model's size is as it is stored, though a CPU computes in float32.
     report = qbackends.report(loaded)
+    stored = report.float_nbytes * checkpoint.float_dtypes()[0].itemsize // loaded.dtype.itemsize
+    report = replace(report, float_nbytes=stored if checkpoint.format else checkpoint.nbytes)
     console.print(escape(report if show_report else report.summary(), keep="\n"), style="dim")
     request = _request(loaded, tokenizer, inputs, max_new_tokens, temperature)
     if compiled:
@@ -81,9 +88,7 @@ def _encode(model: str, folder: Path, prompt: str, chat: bool) -> tuple[Any, Any
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder if os.path.isfile(model) else model, trust_remote_code=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(

@@ -6,18 +6,21 @@ from typing import Annotated, Any
 
 import typer
 
+from .convert import Revision
 from .printing import escape
 
 
 def inspect(
     checkpoint: Annotated[str, typer.Argument(help="A hub id, folder or weights file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    revision: Revision = None,
 ) -> None:
     """Show a checkpoint's format, schemes, sizes and damage. Exits 1 if it is damaged."""
+    from ..checkpoints.hub import Hub
     from ..checkpoints.inspection import examine
     from ..checkpoints.stored import Checkpoint
 
-    found = examine(Checkpoint(checkpoint))
+    found = examine(Checkpoint(checkpoint, hub=Hub(revision)))
     print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(map(escape, _lines(found))))
     if found.damage:
         raise typer.Exit(1)

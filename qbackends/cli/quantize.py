@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError
-from .convert import FORMAT_HELP, IGNORE_HELP, check_output
+from .convert import FORMAT_HELP, IGNORE_HELP, Revision, check_output
 from .printing import escape
 
 Option = typer.Option
@@ -35,19 +35,21 @@ def quantize(
     length: Annotated[int | None, Option(min=1, help="Tokens in a calibration window.")] = None,
     device: Annotated[str, Option(help="Where --calibration computes.")] = "cpu",
     ignore: Annotated[list[str] | None, Option(help=IGNORE_HELP)] = None,
+    revision: Revision = None,
 ) -> None:
-    """Quantize a checkpoint a layer at a time, and save it with its tokenizer."""
+    """Quantize a checkpoint a layer at a time, and save it with the folder's other files."""
     from ..checkpoints import rewriting, saving
+    from ..checkpoints.hub import Hub
     from ..checkpoints.stored import Checkpoint
-    from ..reporting import report
+    from ..reporting import layers_text, report, saving_text
 
-    layout = saving.parse_format(format)
+    format = saving.parse_format(format)
     check_output(out)
     if calibration is None and (samples or length):
         raise UsageError("--samples and --length size the calibration data. Add --calibration.")
     if calibration is None and device != "cpu":
         raise UsageError("--device is where calibration computes. Add --calibration, or drop it.")
-    checkpoint = Checkpoint(model, ignore=ignore or ())
+    checkpoint = Checkpoint(model, ignore=ignore or (), hub=Hub(revision), whole=True)
     if out.resolve() == checkpoint.folder.resolve():
         raise UsageError(f"Writing to {out} would replace the float model. Give another folder.")
     resume = Path(f"{out.resolve()}.partial")
@@ -59,10 +61,12 @@ def quantize(
         ranks = torchrun(device)
     with ranks as (rank, where):
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
-        result = rewriting.quantize(checkpoint, scheme, layout, skip or (), head, data, options)
+        result = rewriting.quantize(checkpoint, scheme, format, skip or (), head, data, options)
         if rank == 0:
-            written = rewriting.write_beside(result, checkpoint, out, layout)
+            written = rewriting.write_beside(result, checkpoint, out, format)
             if calibration is not None:
                 journal.discard(resume)
-            print(escape(report(result).summary().replace(" on reference", ""), keep="\n"))
+            kinds = layers_text([row.scheme for row in report(result).layers])
+            sizes = saving_text(checkpoint.nbytes, Checkpoint(out).nbytes)
+            print(f"{kinds} Weights on disk: {sizes}.")
             print(escape(f"Wrote {out} in the format {written}."))

@@ -62,6 +62,7 @@ class Contents:
     schemes: Mapping[str, Scheme]
     floats: tuple[str, ...] = ()
     act_order: bool = False
+    heads: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

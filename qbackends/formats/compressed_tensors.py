@@ -155,12 +155,14 @@ def _describe(contents: Contents) -> dict[str, Any]:
     layers: dict[Scheme, list[str]] = {}
     for name, scheme in contents.schemes.items():
         layers.setdefault(scheme, []).append(name)
-    # A name outranks a class, so the commonest scheme needs no list of its layers.
+    # A name outranks a class, so the commonest scheme needs no list of its layers. But a head
+    # is no "Linear" to vLLM, so it is always named.
     ordered = sorted(layers, key=lambda scheme: -len(layers[scheme]))
+    heads = [name for name in layers[ordered[0]] if name in contents.heads]
     config_groups = {
         f"group_{index}": {
             "format": _LAYOUT,
-            "targets": layers[scheme] if index else ["Linear"],
+            "targets": layers[scheme] if index else ["Linear", *heads],
             "weights": {
                 "type": "int",
                 "num_bits": scheme.bits,

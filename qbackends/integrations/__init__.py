@@ -1,10 +1,10 @@
-"""What other libraries call."""
+"""What other libraries call, and what they assume."""
 
 import sys
 from importlib import import_module
 
 
-def register() -> None:
-    """Let ``from_pretrained`` open our folders, if the user has loaded transformers."""
+def register(model: object) -> None:
+    """If the user has loaded transformers, let it open our folders and dequantize ``model``."""
     if "transformers.modeling_utils" in sys.modules:
-        import_module(".transformers", __name__)
+        import_module(".transformers", __name__).attach(model)

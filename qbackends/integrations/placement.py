@@ -28,9 +28,13 @@ def is_offloaded(name: str, device_map: dict[str, Any]) -> bool:
 def dispatch(model: Any, device_map: Any, max_memory: Any) -> None:
     """Place ``model`` by a device map, or by one that is inferred from its quantized sizes."""
     import accelerate
+    from accelerate.utils import get_balanced_memory
 
     if isinstance(device_map, str):
         options = {"no_split_module_classes": list(model._no_split_modules or ())}
+        if device_map != "sequential":
+            low_zero = device_map == "balanced_low_0"
+            max_memory = get_balanced_memory(model, max_memory, low_zero=low_zero, **options)
         device_map = accelerate.infer_auto_device_map(model, max_memory, **options)
     # transformers does not tell a quantizer its offload_folder. This one goes with the model.
     folder = tempfile.TemporaryDirectory(prefix="qbackends-")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import installing, planning, surgery
+from .. import installing, marking, planning, surgery
+from ..dequantization import dequantize
 from ..errors import CheckpointError, UsageError
 from ..marking import METHOD
 from ..methods import rtn
@@ -25,6 +27,7 @@ from ..weight import QuantWeight
 from . import placement
 
 _GROUP_BYTES = 5  # at most: a float32 scale and a zero point
+_ENDLESS = 1 << 60
 
 
 @register_quantization_config(METHOD)
@@ -72,6 +75,14 @@ class Quantizer(HfQuantizer):
     def is_serializable(self, safe_serialization: bool | None = None) -> bool:
         return True
 
+    def get_state_dict_and_metadata(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """``save_pretrained`` puts this in place of its own argument, so hand that back."""
+        return sys._getframe(1).f_locals.get("state_dict"), {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """``model.dequantize()``."""
+        return dequantize(model if dtype is None else nn.Module.to(model, dtype))
+
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if not hasattr(HfQuantizer, "get_quantize_ops"):
             raise UsageError(
@@ -88,9 +99,13 @@ class Quantizer(HfQuantizer):
 
     def adjust_max_memory(self, max_memory: Any) -> Any:
         self._max_memory = dict(max_memory)
-        return max_memory
+        return {"cpu": _ENDLESS} if self.pre_quantized else max_memory
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        # transformers cuts each card's limit down to a share of the model. An emptied model claims
+        # to be endless until then, so that `adjust_max_memory` sees the caller's own limits.
+        if param_name == "placeholder" and isinstance(self._device_map, str):
+            return _ENDLESS if self._max_memory is None else 0
         if self.pre_quantized or param_name not in self._streamed:
             return param.element_size()
         scheme = self._specs[self._streamed[param_name][0]].scheme
@@ -197,8 +212,13 @@ class Quantizer(HfQuantizer):
         self._request = {"path": Path(files[0]), "device": device, "dtype": model.config.dtype}
         # transformers asks the first parameter for the model's device.
         model._modules, model._parameters, model._buffers = {}, {}, {}
-        model.placeholder = nn.Parameter(torch.empty(0))
-        model._keys_to_ignore_on_load_missing = model._keys_to_ignore_on_load_unexpected = {""}
+        model.placeholder = nn.Parameter(torch.zeros(1))
+        model._no_split_modules = set()
+        # Early releases of transformers 5 add these patterns to a list, and later ones to a set.
+        everything = {""} if isinstance(model._keys_to_ignore_on_load_missing, set) else [""]
+        model._keys_to_ignore_on_load_missing = model._keys_to_ignore_on_load_unexpected = (
+            everything
+        )
         model.all_tied_weights_keys = {}
         model._is_hf_initialized = True
         model._resolve_parallel_plans = lambda distributed_config: ({}, {}, {})
@@ -207,15 +227,25 @@ class Quantizer(HfQuantizer):
         from ..checkpoints.assembly import assemble, source_of  # `apply` need not wait for these
 
         distributed_config = getattr(model.config, "distributed_config", None)
-        source = source_of(**self._request, model=type(model), config=model.config)
+        name = model.config.name_or_path
+        source = source_of(**self._request, model=type(model), config=model.config, drops_head=True)
         loaded = assemble(source, Selector.of(None))
+        loaded.name_or_path = loaded.config.name_or_path = name
         vars(loaded).pop("generation_config", None)
+        del model._no_split_modules
         vars(model).update(vars(loaded))
         del source, loaded, model._resolve_parallel_plans
         if self._is_sharded:
             placement.shard(model, distributed_config, model._mesh_manager)
         elif _is_spread(self._device_map):
             placement.dispatch(model, self._device_map, self._max_memory)
+
+
+def attach(model: nn.Module) -> None:
+    """Give each quantized transformers model inside ``model`` the quantizer that it asks for."""
+    for module, is_outer in marking.pretrained(model):
+        if is_outer and marking.is_quantized(module) and "hf_quantizer" not in vars(module):
+            module.hf_quantizer = Quantizer(QuantConfig())
 
 
 def _is_spread(device_map: Any) -> bool:

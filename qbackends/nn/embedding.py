@@ -8,27 +8,28 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from . import state
+from ..errors import WeightError
+from ..integrations import peft
+from . import conversion, lazy, state, ties
 from .derived import Derived
 from .linear import Linear
-from .thawing import Thawing
 
 
-class Embedding(Thawing, Derived):
+class Embedding(Derived):
     """Mixed into an ``nn.Embedding`` or a subclass, whose own forward then reads the head's table.
 
     The head is not a child module, so that it has one place and one name in the model.
     """
 
     head: Linear
+    packed = scales = zeros = perm = state.ENTRY
 
     @classmethod
     def tie(cls, embedding: nn.Module, head: Linear) -> Embedding:
         """A stand-in for ``embedding`` that holds no weight of its own."""
         plain = type(embedding).forward is nn.Embedding.forward
         tied = (_PlainEmbedding if plain else cls).derive(embedding, without={"weight"})
-        vars(tied)["head"] = head
-        head._tied = True
+        ties.attach(tied, head)
         return tied
 
     @property
@@ -36,17 +37,35 @@ class Embedding(Thawing, Derived):
         return _Rows(self.head) if is_compiling() else self.head.weight  # type: ignore[return-value]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            self.head.weight = value  # type: ignore[misc]
-        else:
+        """A new ``weight`` unties the embedding, and leaves the head as it is."""
+        if name != "weight":
             super().__setattr__(name, value)
+        elif isinstance(head := lazy.owner_of(value), Linear):
+            ties.attach(self, head)
+        elif isinstance(value, nn.Parameter):
+            old = self.head
+            conversion.become({self: self._as_float(value)})
+            old._tied = bool(ties.embeddings(old))
+        else:
+            raise WeightError(
+                f"An embedding's weight must be an nn.Parameter, not a {type(value).__name__}. "
+                "To change the table that it shares with the head, assign to weight.data."
+            )
 
-    def _as_float(self) -> nn.Module:
-        untied = object.__new__(self._origin[1])
-        parameters = {**self._parameters, "weight": self.head._as_float().weight}
-        vars(untied).update(vars(self), _parameters=parameters)
-        del vars(untied)["head"]
-        return untied
+    def _as_float(self, weight: Tensor | None = None) -> nn.Module:
+        """A float embedding with this one's values and hooks."""
+        weights = {"weight": self.head._parameter() if weight is None else weight}
+        embedding: nn.Module = conversion.rebuilt(self, self._origin[1], weights, {"head"})
+        return embedding
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if peft.is_copying():
+            return conversion.reduced(self._as_float())
+        return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields)  # type: ignore[no-untyped-call]
+        ties.attach(self, self.head)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, tied to a head in {self.head.scheme}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import WeightError
+from . import conversion, state
 from .derived import Derived
 
 
@@ -58,6 +59,7 @@ class Experts(Derived):
     """
 
     _count: int
+    down_proj: Any = state.ENTRY
 
     @classmethod
     def of(cls, module: Any, layers: Sequence[Mapping[str, nn.Module]]) -> Experts:
@@ -75,6 +77,36 @@ class Experts(Derived):
         """A stand-in for ``module`` whose float layers are views of its parameters."""
         names, indices = arrangement(module).projections, range(len(module.down_proj))
         return cls.of(module, [{name: _slice(module, name, i) for name in names} for i in indices])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.removesuffix("_bias") in arrangement(self).projections:
+            raise WeightError(
+                f"Quantized experts have no {name!r} to replace. Write to one expert's layer, or "
+                "call qbackends.dequantize on the experts first."
+            )
+        super().__setattr__(name, value)
+
+    def _as_float(self) -> nn.Module:
+        """The module that this one stands in for, with 3-D float parameters."""
+        held, stacks = arrangement(self), {}
+
+        def joined(expert: Any, projection: str, name: str) -> Tensor:
+            if projection in expert:
+                return getattr(expert[projection], name).clone()  # type: ignore[no-any-return]
+            halves = [getattr(expert[half], name) for half in ("gate_proj", "up_proj")]
+            return torch.stack(halves, dim=0 if held.is_concatenated else 1).flatten(0, 1)
+
+        experts = {str(index): self._modules[str(index)] for index in range(self._count)}
+        for projection in held.projections:
+            matrices = [joined(expert, projection, "weight") for expert in experts.values()]
+            stacks[projection] = torch.stack([m.T if held.is_transposed else m for m in matrices])
+            if held.has_bias:
+                biases = [joined(expert, projection, "bias") for expert in experts.values()]
+                stacks[f"{projection}_bias"] = torch.stack(biases)
+        module: nn.Module = conversion.rebuilt(
+            self, self._origin[1], conversion.parameters(stacks), {"_count", *experts}
+        )
+        return module
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model expects a 3-D tensor here, so it raises instead of keeping random experts.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,17 +12,23 @@ from torch import Tensor, nn
 
 from ..errors import BackendError, QuantWarning, UsageError, WeightError
 from ..formats.base import FLOATS
+from ..integrations import peft
 from ..interface import LayerSpec, QuantLinear
+from ..process import kept_for_worker
 from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
 from ..weight import QuantWeight
-from . import layouts, offload, rewrite, state
-from .thawing import Thawing
+from . import conversion, layouts, offload, rewrite, state
 
 H = TypeVar("H", bound="Holder")
 
+_ONLY_WHEN_QUANTIZED = {
+    *("kernel", "perm", "anchor", "_name", "_selector"),
+    *("_tied", "_sharers", "_is_head", "_is_snapshot", "_rewritten"),
+}
 
-class Holder(Thawing, nn.Linear):
+
+class Holder(nn.Linear):
     """An ``nn.Linear`` whose weight is packed in a QuantLinear.
 
     The kernel is never edited: it is replaced in one assignment, and each call reads it once.
@@ -32,8 +37,8 @@ class Holder(Thawing, nn.Linear):
 
     kernel: QuantLinear
     perm: Tensor | None
-    _tied = False
-    _rewritten = False
+    packed = scales = zeros = state.ENTRY
+    _tied = _is_head = _is_snapshot = _rewritten = False
 
     def __init__(
         self,
@@ -79,37 +84,50 @@ class Holder(Thawing, nn.Linear):
 
     def dequantize(self) -> Tensor:
         """The weight as new float32 [out_features, in_features]."""
+        return self._values(torch.float32)
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
         weight = self.unpack()
-        values = weight.packed.new_empty(self.out_features, self.in_features, dtype=torch.float32)
+        values = weight.packed.new_empty(weight.out_features, weight.in_features, dtype=dtype)
         for rows, block in weight.blocks():
             values[rows] = block.dequantize()
         return values
 
-    def _as_float(self) -> nn.Module:
+    def _parameter(self) -> nn.Parameter:
+        """The weight as the float layer stored it: a ``Conv1D``, which has ``nf``, as [in, out]."""
         with torch.inference_mode(False):
-            layer = nn.Linear(self.in_features, self.out_features, False, "meta")
-            layer.weight = nn.Parameter(self.dequantize().to(self.spec.dtype))
-        layer.bias = self.bias
-        return layer.train(self.training)
+            values = self._values(self.spec.dtype)
+            return nn.Parameter(values.T.contiguous() if "nf" in vars(self) else values)
+
+    def _as_float(self, weight: Tensor | None = None) -> nn.Module:
+        """A float layer with this one's values, bias and hooks."""
+        kind: type[nn.Module] = nn.Linear
+        if "nf" in vars(self):
+            from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
+
+        weights = {"weight": self._parameter() if weight is None else weight}
+        layer: nn.Module = conversion.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
+        return layer
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not peft.is_copying():
+            return super().__reduce_ex__(protocol)
+        if "nf" in vars(self):  # released adapters hold such a layer as [out, in]
+            warnings.warn(
+                "PEFT will train a quantized Conv1D as an nn.Linear, whose weight is transposed, "
+                "so neither the adapter nor the merged layer will fit the float model. To keep the "
+                "Conv1D, call qbackends.dequantize on that module before you add the adapter.",
+                QuantWarning,
+                stacklevel=2,
+            )
+        with torch.inference_mode(False):
+            weights: dict[str, Tensor] = {"weight": nn.Parameter(self._values(self.spec.dtype))}
+        without = _ONLY_WHEN_QUANTIZED | {"nf", "nx"}
+        return conversion.reduced(conversion.rebuilt(self, nn.Linear, weights, without))
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Without the kernel: tools that split or wrap a model must see this layer as a leaf."""
         return ((name, child) for name, child in super().named_children() if name != "kernel")
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Parameter]]:
-        """accelerate offloads only a module with a parameter of its own, so show it an empty one.
-
-        A model's own ``parameters()`` never lists it, and it is gone before the hook moves any.
-        """
-        yield from super().named_parameters(prefix, recurse, remove_duplicate)
-        if not (recurse or self._tied or self.bias is not None or "_old_forward" in vars(self)):
-            empty = torch.empty(0, dtype=self.spec.dtype, device=self.spec.device)
-            yield f"{prefix}.anchor".lstrip("."), nn.Parameter(empty, requires_grad=False)
-
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        return (parameter for _, parameter in super().named_parameters(recurse=recurse))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -132,6 +150,8 @@ class Holder(Thawing, nn.Linear):
             kernel = offload.Offloaded(weight, spec, self._build, choice.backend.name)
             self._modules["kernel"] = _enrolled(kernel, choice)
             self._buffers["perm"] = None if weight.perm is None else weight.perm.to(device)
+            self._buffers["anchor"] = None
+            offloading.original_devices.pop("anchor", None)
         elif device != self.spec.device:
             self._place(self.unpack().to(device), self.spec.dtype)
 
@@ -148,9 +168,12 @@ class Holder(Thawing, nn.Linear):
             raise UsageError(
                 f"Cannot run {layer_name(self._name)} in {dtype}. Use float32, float16 or bfloat16."
             )
-        spec = LayerSpec(weight.scheme, self.in_features, self.out_features, weight.device, dtype)
+        spec = LayerSpec(weight.scheme, self.in_features, weight.out_features, weight.device, dtype)
         self._modules["kernel"] = self._build(replace(weight, perm=None), spec)
-        self._buffers["perm"] = weight.perm
+        self._buffers["perm"], self.out_features = weight.perm, weight.out_features
+        # accelerate places only a module that has a tensor of its own, and ours are the kernel's.
+        self._buffers["anchor"] = torch.empty(0, dtype=torch.uint8, device=weight.device)
+        self._non_persistent_buffers_set.add("anchor")
 
     def _build(
         self, weight: QuantWeight, spec: LayerSpec, failed: Mapping[str, str] | None = None
@@ -166,31 +189,12 @@ class Holder(Thawing, nn.Linear):
         if "_hf_hook" in vars(self):
             self._follow_hook()
 
-    def _requantize(self, values: Tensor) -> None:
-        spec, old = self.spec, self.unpack()
-
-        def runs(scheme: Scheme) -> bool:
-            with suppress(BackendError):
-                return bool(self._selector.choose(replace(spec, scheme=scheme)))
-            return False
-
-        new = rewrite.requantize(old, values, spec.dtype, layer_name(self._name), runs)
-        if new is old:
-            return
-        if self._rewritten:
-            warnings.warn(
-                "A quantized weight has been changed again. Each change rounds it anew, so undoing "
-                "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
-                QuantWarning,
-                stacklevel=2,
-            )
-        self._place(new, spec.dtype)
-        self._rewritten = True
-
     def _snapshot(self: H) -> H:
         """A layer that keeps today's weight, whatever happens to this one."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _modules=dict(self._modules), _buffers=dict(self._buffers))
+        vars(copy).pop("_sharers", None)
+        copy._is_snapshot = True
         return copy
 
     def _apply(self: H, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> H:
@@ -207,13 +211,14 @@ class Holder(Thawing, nn.Linear):
         if probe.is_cpu and probe.is_shared():
             for tensor in self.buffers():
                 tensor.share_memory_()
-        nn.Module._apply(self, lambda t: t if t is self.perm else fn(t), recurse=False)
+        placed = {id(self._buffers.get(name)) for name in ("perm", "anchor")}
+        nn.Module._apply(self, lambda t: t if id(t) in placed else fn(t), recurse=False)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         fields: dict[str, Any] = nn.Module.__getstate__(self)
         fields["_modules"] = {k: v for k, v in self._modules.items() if k != "kernel"}
-        fields["_saved"] = (state.entries(self.unpack()), self.spec.dtype)
+        fields["_saved"] = (kept_for_worker(state.entries(self.unpack())), self.spec.dtype)
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -272,7 +277,8 @@ class Holder(Thawing, nn.Linear):
             # A layer that replaced a Conv1D has its `nf`, and float weights stored as [in, out].
             values = values.T if "nf" in vars(self) and values.ndim == 2 else values
             old = self.unpack()
-            self._place(rewrite.reloaded(old, values, layer_name(self._name)), self.spec.dtype)
+            dtype = self.spec.dtype
+            self._place(rewrite.reloaded(old, values, dtype, layer_name(self._name)), dtype)
         elif present:
             weight = state.read(entries, prefix)
             if (weight.out_features, weight.in_features) != (self.out_features, self.in_features):

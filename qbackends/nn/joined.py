@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..weight import QuantWeight, narrowed
+from . import conversion, state
 
 
 def concatenate(weights: Sequence[QuantWeight]) -> QuantWeight | None:
@@ -37,6 +38,8 @@ def _alike(one: QuantWeight, other: QuantWeight) -> bool:
 class Joined(nn.ModuleList):
     """Linear layers that read one input, with their outputs side by side."""
 
+    weight = state.ENTRY
+
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         super().__init__(layers)
         self.in_features = layers[0].in_features
@@ -44,6 +47,16 @@ class Joined(nn.ModuleList):
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.cat([layer(input) for layer in self], dim=-1)
+
+    def _as_float(self) -> nn.Module:
+        """The one float layer that the model's class has here."""
+        parts: list[Any] = list(self)
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        weights = {"weight": torch.cat([part.weight for part in parts]), "bias": bias}
+        layer: nn.Module = conversion.rebuilt(
+            self, nn.Linear, conversion.parameters(weights), set(self._modules)
+        )
+        return layer
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model expects a matrix here, so it raises instead of keeping a random one.

@@ -2,6 +2,9 @@
 
 Its shape, dtype and device cost nothing. Reading its values dequantizes, and writing to it, or to
 any view of it, requantizes the layer.
+
+It names the layer's device, but to torch's C++ it is a meta tensor. So code that would take its
+memory without asking, as ``other.data = weight`` does, raises instead of reading a null pointer.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,7 +21,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import WeightError
+from ..integrations import peft
 from ..interface import LayerSpec
+from ..process import kept_for_worker
 
 
 class Owner(Protocol):
@@ -26,10 +31,10 @@ class Owner(Protocol):
 
     @property
     def spec(self) -> LayerSpec: ...
-    def dequantize(self) -> Tensor: ...
+    def _values(self, dtype: torch.dtype) -> Tensor: ...
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor: ...
     def _embed(self, ids: Tensor) -> Tensor: ...
-    def _requantize(self, values: Tensor) -> None: ...
+    def _write(self, values: Tensor) -> None: ...
     def _snapshot(self) -> Owner: ...
 
 
@@ -57,15 +62,17 @@ def weight_of(owner: Owner) -> LazyWeight:
     return weight
 
 
-def assign(owner: Owner, values: Tensor) -> None:
-    """``owner.weight = values``. Earlier aliases keep the old values, as they would in torch."""
-    if isinstance(values, LazyWeight) and values._is_whole() and values._source.owner is owner:
-        return
-    before, key = owner._snapshot(), (id(owner), owner.spec)
-    owner._requantize(values)
-    _weights.pop(key, None)
+def owner_of(values: object) -> Owner | None:
+    """The layer whose whole weight ``values`` is, if it is one."""
+    return values._source.owner if isinstance(values, LazyWeight) and values._is_whole() else None
+
+
+def release(owner: Owner, before: Owner) -> None:
+    """``owner`` has a new weight. As in torch, earlier aliases keep the old one, in ``before``."""
+    if (weight := _weights.pop((id(owner), before.spec), None)) is not None:
+        _weights[id(before), before.spec] = weight
     if (storage := _storages.pop(id(owner), None)) is not None:
-        storage.owner = before
+        storage.owner, _storages[id(before)] = before, storage
 
 
 class LazyWeight(Tensor):
@@ -87,10 +94,16 @@ class LazyWeight(Tensor):
                 strides=shape.stride(),
                 storage_offset=shape.storage_offset(),
                 dtype=shape.dtype,
-                device=source.owner.spec.device,
+                device=shape.device,
+                dispatch_device=True,
             )
+        torch._C._set_throw_on_mutable_data_ptr(self)
         self._source, self._steps, self._shape = source, steps, shape
         return self
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._source.owner.spec.device
 
     def _is_whole(self) -> bool:
         return not self._steps
@@ -102,7 +115,7 @@ class LazyWeight(Tensor):
 
     def _whole(self) -> Tensor:
         owner = self._source.owner
-        return owner.dequantize().to(owner.spec.dtype)
+        return owner._values(owner.spec.dtype)
 
     def _values(self) -> Tensor:
         return self._view(self._whole())
@@ -116,8 +129,17 @@ class LazyWeight(Tensor):
         if not self._is_whole():
             raise WeightError("Cannot rebind a view of a quantized weight. Use copy_() on it.")
         owner = self._source.owner
-        assign(owner, values)
-        self._source = _storages.setdefault(id(owner), _Storage(owner))
+        if owner_of(values) is owner:
+            return
+        before = owner._snapshot()
+        owner._write(values)
+        release(owner, before)
+        _weights.pop((id(before), before.spec), None)  # this object, which goes with the layer
+        fresh = weight_of(owner)
+        Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]  # its shape may be new
+        self._source, self._shape = fresh._source, fresh._shape
+        if getattr(self, "_is_param", False):
+            _weights[id(owner), owner.spec] = self
 
     @property
     def requires_grad(self) -> bool:
@@ -131,7 +153,7 @@ class LazyWeight(Tensor):
         if requires_grad:
             raise WeightError(
                 "A quantized weight cannot be trained. Train an adapter such as LoRA on it, "
-                "or leave the layer float with skip=."
+                "call qbackends.dequantize on the layer, or take a copy with weight.clone()."
             )
         return self
 
@@ -143,6 +165,23 @@ class LazyWeight(Tensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
+    def __dlpack__(self, **options: Any) -> Any:
+        if not options.get("copy"):  # a write through shared memory would be lost
+            self._refuse_memory()
+        return self._values().__dlpack__(**options)
+
+    def data_ptr(self) -> int:
+        # After a merge, PEFT only compares the head's pointer with the embedding's.
+        return id(self._source) if peft.is_caller() else self._refuse_memory()
+
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise WeightError(
+            "A quantized weight has no float memory to share. Take a copy of its values with "
+            "weight.clone(), or call qbackends.dequantize on the layer."
+        )
+
+    apply_ = map_ = map2_ = share_memory_ = storage = _refuse_memory
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Dequantized {self._values()!r}"
 
@@ -150,7 +189,7 @@ class LazyWeight(Tensor):
         return self._values()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().__reduce_ex__(protocol)
+        return kept_for_worker(self._values()).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
@@ -173,6 +212,12 @@ class LazyWeight(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return args[0].device
+        if func.namespace == "c10d":  # collectives write later, and their schemas do not say so
+            for tensor in tree_leaves(args[0]):
+                if isinstance(tensor, LazyWeight) and func is not torch.ops.c10d.send.default:
+                    tensor._refuse_memory()
         if func.is_view:
             # reshape and to() only sometimes give a view; their decompositions say when.
             result = func.decompose(*args, **kwargs)
@@ -220,5 +265,5 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ]
     sources = {id(t._source): t._source for t in tree_leaves(written) if isinstance(t, LazyWeight)}
     for key, source in sources.items():
-        source.owner._requantize(wholes[key])
+        source.owner._write(wholes[key])
     return tree_map_only(Tensor, lambda t: stands_for.get(id(t), t), result) if sources else result

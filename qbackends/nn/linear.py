@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 import warnings
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -16,13 +18,15 @@ from ..errors import BackendError, InputError, QuantWarning, UsageError, describ
 from ..formats.base import FLOATS
 from ..interface import QuantLinear
 from ..methods import rtn
+from ..process import fork_safe
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
-from . import floats, layouts, lazy, ops
+from ..weight import QuantWeight
+from . import floats, layouts, lazy, ops, rewrite, ties
 from .eager import any_autocast, is_plain, is_traced, is_transformed
 from .holder import Holder
 
-_fallback_lock = threading.Lock()
+_fallback_lock = fork_safe(threading.Lock())
 
 
 class Linear(Holder):
@@ -58,9 +62,72 @@ class Linear(Holder):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            lazy.assign(self, value)
+            self._rebind(value)
         else:
             super().__setattr__(name, value)
+
+    def _rebind(self, values: Tensor) -> None:
+        """``layer.weight = values``. As in torch, what shared the old weight keeps it."""
+        source = lazy.owner_of(values)
+        if source in ties.layers(self):
+            return
+        before = self._snapshot()
+        if (new := self._requantized(values)) is not None:
+            self._place(new, self.spec.dtype)
+        lazy.release(self, before)
+        ties.leave(self, before)
+        if isinstance(source, Linear) and source._is_snapshot:
+            for embedding in ties.embeddings(source):
+                ties.attach(embedding, self)
+        elif source is not None:
+            ties.share([self, source])
+        elif isinstance(values, nn.Parameter) and values.requires_grad:
+            warnings.warn(
+                "A trainable parameter was assigned to a quantized layer, which took its values "
+                "and will not follow it as it changes. To train it, or to tie the layer to it, "
+                "call qbackends.dequantize on the layer first.",
+                QuantWarning,
+                stacklevel=3,
+            )
+
+    def _write(self, values: Tensor) -> None:
+        """A write to the weight itself, which reaches every module that shares it."""
+        # resize_token_embeddings gives a tied table its new rows in this way.
+        new: QuantWeight | None
+        shape = values.shape if isinstance(values, Tensor) else ()
+        if self._tied and shape[1:] == (self.in_features,) and shape[0] != self.out_features:
+            new = rewrite.resized(self.unpack(), values, self.spec.dtype, layer_name(self._name))
+        elif (new := self._requantized(values)) is None:
+            return
+        for layer in ties.layers(self):
+            layer._place(new.to(layer.spec.device), layer.spec.dtype)
+            for embedding in ties.embeddings(layer):
+                embedding.num_embeddings = new.out_features
+
+    def _requantized(self, values: Tensor) -> QuantWeight | None:
+        """The weight that holds ``values``, or None if the present one does."""
+        spec, source = self.spec, lazy.owner_of(values)
+
+        def runs(scheme: Scheme) -> bool:
+            with suppress(BackendError):
+                return bool(self._selector.choose(replace(spec, scheme=scheme)))
+            return False
+
+        if isinstance(source, Linear) and values.shape == self.weight.shape and runs(source.scheme):
+            return source.unpack().to(spec.device)
+        old = self.unpack()
+        new = rewrite.requantize(old, values, spec.dtype, layer_name(self._name), runs)
+        if new is old:
+            return None
+        if self._rewritten:
+            warnings.warn(
+                "A quantized weight has been changed again. Each change rounds it anew, so undoing "
+                "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
+                QuantWarning,
+                stacklevel=2,
+            )
+        self._rewritten = True
+        return new
 
     def forward(self, input: Tensor) -> Tensor:
         try:

@@ -2,6 +2,9 @@
 
 from torch import Tensor, nn
 
+from ..integrations import peft
+from . import floats
+
 
 class Scaled(nn.Module):
     """An activation whose output is divided by one scale a channel."""
@@ -13,6 +16,22 @@ class Scaled(nn.Module):
         self.act = act
         self.register_buffer("scales", scales)
         self.train(act.training)
+
+    def reader(self, parent: nn.Module) -> str | None:
+        """The name of the plain layer in ``parent`` that takes this output, if there is one."""
+        if any(map(peft.is_wrapper, parent.children())):
+            return None
+        found = [
+            name
+            for name, child in parent.named_children()
+            if floats.is_linear(child) and floats.matrix(child).shape[1] == len(self.scales)
+        ]
+        return found[-1] if found else None
+
+    def fold(self, layer: nn.Module, weight: Tensor) -> Tensor:
+        """The ``weight`` that ``layer`` needs, in float, in order to read the bare activation."""
+        scales = self.scales.unsqueeze(1) if hasattr(layer, "nf") else self.scales
+        return (weight.detach() / scales.float()).to(weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.act(input) / self.scales  # type: ignore[no-any-return]

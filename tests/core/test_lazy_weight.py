@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qbackends
-from helpers import distance
+from helpers import distance, run_python
 from qbackends import Linear
 
 
@@ -125,3 +125,93 @@ def test_a_write_that_cannot_be_kept_raises(layer, write, message):
     with pytest.raises(ValueError, match=message):
         write(layer)
     assert torch.equal(layer.dequantize(), before)
+
+
+def test_a_second_rounding_is_never_silent_and_spares_other_rows(layer):
+    before = layer.dequantize()
+    with pytest.warns(qbackends.QuantWarning, match=r"rounded to int4-g32.*about \d+% of their"):
+        layer.weight[2] = torch.randn(64)
+    others = torch.arange(8) != 2
+    assert torch.equal(layer.dequantize()[others], before[others])
+
+
+_ROUTES_TO_MEMORY = """
+import ctypes, io, pickle
+import numpy, safetensors.torch, torch, qbackends
+from torch import nn
+from torch.utils import dlpack
+
+def into_data(w):
+    other = nn.Linear(64, 8)
+    other.weight.data = w
+    return other.weight
+
+def through_pointer(pointer):
+    return torch.frombuffer(bytearray(ctypes.string_at(pointer, 8 * 64 * 4)), dtype=torch.float32)
+
+def swapped(w):
+    torch.utils.swap_tensors(other := torch.zeros(8, 64), w)
+    return other
+
+routes = [
+    into_data,
+    swapped,
+    lambda w: torch.empty(0).set_(w),
+    lambda w: torch.empty(0).set_(w.untyped_storage()),
+    lambda w: torch.empty(0).set_(w.storage()),
+    lambda w: through_pointer(w.data_ptr()),
+    lambda w: through_pointer(w.untyped_storage().data_ptr()),
+    lambda w: through_pointer(torch.Tensor.data_ptr(w)),
+    lambda w: through_pointer(w.const_data_ptr()),
+    lambda w: torch.tensor(list(w.untyped_storage()), dtype=torch.uint8).view(torch.float32),
+    lambda w: torch.from_dlpack(w),
+    lambda w: torch.from_dlpack(dlpack.to_dlpack(w)),
+    lambda w: torch.tensor(numpy.from_dlpack(w)),
+    lambda w: torch.tensor(numpy.asarray(w)),
+    lambda w: w.as_subclass(torch.Tensor),
+    lambda w: torch.Tensor._make_subclass(torch.Tensor, w),
+    lambda w: torch.Tensor(w),
+    lambda w: torch.asarray(w),
+    lambda w: nn.Parameter(w),
+    lambda w: nn.Parameter(w, requires_grad=False),
+    lambda w: w.share_memory_(),
+    lambda w: w.apply_(lambda value: value),
+    lambda w: pickle.loads(pickle.dumps(w)),
+    lambda w: safetensors.torch.load(safetensors.torch.save({"w": w}))["w"],
+]
+read = 0
+for number, route in enumerate(routes):
+    for view in (lambda w: w, lambda w: w.data, lambda w: w.detach().view(8, 64)):
+        layer = qbackends.Linear.from_float(nn.Linear(64, 8), "int4-g32", backend="reference")
+        print(number, flush=True)
+        try:
+            values = (route(view(layer.weight)) + 0).flatten()
+        except Exception:
+            continue
+        assert torch.equal(values, layer.dequantize().flatten())
+        read += 1
+assert read >= 12, read
+"""
+
+
+def test_every_route_to_its_memory_gives_values_or_raises():
+    result = run_python("-c", _ROUTES_TO_MEMORY)
+    assert result.returncode == 0, f"route {result.stdout.split()[-1]}: {result.stderr[-2000:]}"
+
+
+def test_the_remedy_for_taking_its_memory_works(layer):
+    with pytest.raises(qbackends.WeightError, match=r"weight\.clone\(\)"):
+        layer.weight.data_ptr()
+    other = nn.Linear(64, 8)
+    other.weight.data = layer.weight.clone()
+    assert torch.equal(other.weight, layer.dequantize())
+
+
+@pytest.mark.parametrize("change", [lambda w: w.requires_grad_(), lambda w: None])
+def test_the_remedy_for_training_or_reshaping_it_works(layer, change):
+    with pytest.raises(qbackends.WeightError, match=r"qbackends\.dequantize on the layer"):
+        change(layer.weight) or setattr(layer, "weight", nn.Parameter(torch.ones(9, 64)))
+    qbackends.dequantize(layer)
+    assert layer.weight.requires_grad_().requires_grad
+    layer.weight = nn.Parameter(torch.ones(9, 64))
+    assert layer.weight.shape == (9, 64)

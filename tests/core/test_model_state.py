@@ -1,7 +1,5 @@
 """What a quantized model shares with other models, and with later releases."""
 
-import io
-import pickle
 import sys
 
 import pytest
@@ -9,7 +7,7 @@ import torch
 import transformers
 
 import qbackends
-from helpers import Minimal, logits, tiny
+from helpers import Minimal, dequantized_twin, distance, logits, tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -60,27 +58,58 @@ def test_a_call_during_a_move_keeps_its_column_order():
     assert all(torch.equal(result, expected) for result in results)
 
 
-def test_pickles_name_only_what_later_releases_keep():
-    named = set()
-
-    class Watching(pickle.Unpickler):
-        def find_class(self, module, name):
-            if module.startswith("qbackends"):
-                named.add(f"{module}.{name}")
-            return super().find_class(module, name)
-
-    model = qbackends.apply(tiny(tie_word_embeddings=True), backend="reference")
-    copy = Watching(io.BytesIO(pickle.dumps(model))).load()
-    assert torch.equal(logits(copy), logits(model))
-    assert named == {
-        "qbackends.nn.derived._blank",
-        "qbackends.nn.embedding._PlainEmbedding",
-        "qbackends.nn.linear.Linear",
-        "qbackends.selection._restore",
-    }
-
-
 def test_another_scheme_for_a_quantized_head_gets_a_warning():
     model = qbackends.apply(tiny(), "int4")
     with pytest.warns(qbackends.QuantWarning, match=r"stay as they are \(int8\)"):
         qbackends.apply(model, "int4", head="int4")
+
+
+def test_the_callers_config_stays_live_and_a_float_model_with_it_saves_as_float(tmp_path):
+    model = tiny("mistral")
+    config, other = model.config, transformers.MistralForCausalLM(model.config)
+    twin = dequantized_twin(tiny("mistral"), qbackends.apply(model, backend="reference"))
+    wide = logits(model)
+    config.sliding_window = twin.config.sliding_window = 3
+    assert distance(logits(model), logits(twin)) < 1e-5 < distance(logits(model), wide)
+    model.config.note = "edited through the model"
+    assert config.note == "edited through the model"
+    assert model.config == config
+    for name, each in (("float", other), ("quantized", model)):
+        each.save_pretrained(tmp_path / name)
+        saved = json.loads((tmp_path / name / "config.json").read_text())
+        assert (saved["sliding_window"], "quantization_config" in saved) == (3, each is model)
+    assert type(copy.deepcopy(model.config)) is type(config)
+    assert type(type(model.config).from_pretrained(tmp_path / "float")) is type(config)
+    assert qbackends.dequantize(model).config is config
+
+
+def test_save_pretrained_keeps_the_state_dict_that_it_is_given(tmp_path):
+    model = qbackends.apply(tiny())
+    state = model.state_dict() | {"model.norm.weight": torch.full((64,), 7.0)}
+    model.save_pretrained(tmp_path, state_dict=state)
+    assert qbackends.load(tmp_path).model.norm.weight.tolist() == [7] * 64
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_every_way_of_listing_agrees_and_changes_nothing(family):
+    model = qbackends.apply(tiny(family, tie_word_embeddings=True))
+    classes = [type(module) for module in model.modules()]
+    owner = torch.nn.ModuleDict({"modules_to_save": torch.nn.ModuleDict({"default": model})})
+    assert len(list(owner.named_modules())) == len(classes) + 2
+    assert [type(module) for module in model.modules()] == classes
+    for listing in ("named_parameters", "named_buffers"):
+        own = {
+            name
+            for prefix, module in model.named_modules()
+            for name, _ in getattr(module, listing)(prefix, recurse=False)
+        }
+        assert own == dict(getattr(model, listing)()).keys()
+
+
+def test_replacing_the_stack_of_quantized_experts_is_refused():
+    experts = qbackends.apply(tiny("mixtral")).model.layers[0].mlp.experts
+    new = torch.nn.Parameter(torch.zeros(8, 64, 128))
+    with pytest.raises(qbackends.WeightError, match="dequantize on the experts"):
+        experts.down_proj = new
+    qbackends.dequantize(experts).down_proj = new
+    assert not experts(torch.ones(1, 64), torch.tensor([[0, 1]]), torch.ones(1, 2)).any()

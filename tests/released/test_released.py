@@ -108,6 +108,8 @@ FROZEN = {
     "qbackends.weight.QuantWeight",
 }
 """The names that pickles refer to. Each must be importable in every later release."""
+FROZEN_SINCE = {"qbackends.integrations.peft.Ties"}
+"""The names that later pickles refer to as well."""
 
 
 def test_pickles_name_only_what_later_releases_keep(tmp_path):
@@ -118,7 +120,7 @@ def test_pickles_name_only_what_later_releases_keep(tmp_path):
     today.append(transformers.AutoModelForCausalLM.from_pretrained(V1 / "float", **options))
     today.append(transformers.AutoModelForCausalLM.from_pretrained(V1 / "folders/tied"))
     torch.save([today, qbackends.report(today[0])], tmp_path / "today.pt")
-    assert named_in(tmp_path / "today.pt") <= FROZEN
+    assert named_in(tmp_path / "today.pt") <= FROZEN | FROZEN_SINCE
 
 
 def test_the_pickles_cover_every_module_class():

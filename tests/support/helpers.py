@@ -136,3 +136,40 @@ def dequantized_twin(original, quantized):
             stack = getattr(experts, projection).data
             stack[int(index)] = values.T if getattr(experts, "is_transposed", True) else values
     return twin
+
+
+def at_line(number, action, run, files=("qbackends",)):
+    """Call ``run``, and call ``action`` just before the given line of ours that it executes.
+
+    Gives whether it got that far. Only the first run of each line counts, so that loops stay short.
+    """
+    seen, home = set(), os.path.dirname(os.path.dirname(qbackends.__file__))
+    wanted = tuple(os.path.join(home, file) for file in files)
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(wanted):
+            return None
+        if event == "line" and len(seen) <= number:
+            seen.add((frame.f_code, frame.f_lineno))
+            if len(seen) > number:
+                action()
+        return trace
+
+    sys.settrace(trace)
+    try:
+        run()
+    finally:
+        sys.settrace(None)
+    return len(seen) > number
+
+
+def interrupted(number, run, files=("qbackends",)):
+    """Press Ctrl-C at the given line of ``run``. False if ``run`` ended before that line."""
+
+    def press():
+        raise KeyboardInterrupt
+
+    try:
+        return at_line(number, press, run, files)
+    except KeyboardInterrupt:
+        return True

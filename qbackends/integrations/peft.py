@@ -1,0 +1,85 @@
+"""What PEFT assumes of a model's parameters, and a quantized weight is not one.
+
+PEFT offers no hook at these points, so they are recognized by the caller or by a name. Nothing
+here imports PEFT, and tests/models/test_fine_tuning.py fails if its behaviour moves.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+
+def is_caller() -> bool:
+    """Whether PEFT called the function that asks."""
+    return _package(sys._getframe(2)) == "peft"
+
+
+def is_copying() -> bool:
+    """Whether the ``__reduce_ex__`` that asks serves PEFT's copy of a module to train in full.
+
+    For ``modules_to_save`` and task heads, PEFT makes a deep copy and trains its parameters. A
+    quantized copy would have none, and would silently stay as it was.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (_package(frame) == "copy" or frame.f_code.co_name == "__deepcopy__"):
+        frame = frame.f_back
+    if frame is None or _package(frame) != "peft":
+        return False
+    return "modules_to_save" in getattr(frame.f_locals.get("self"), "_modules", ())
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def may_save(prefix: str, is_head: bool) -> bool:
+    """Whether PEFT may copy the state dict's entries for this head or embedding into an adapter.
+
+    An adapter must load on the float model too, so those entries have to be floats.
+    """
+    return prefix.endswith(".base_layer.") or (is_head and prefix.startswith("base_model.model."))
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether ``module`` is one that PEFT has put in the place of a layer."""
+    return not module._modules.keys().isdisjoint({"base_layer", "modules_to_save"})
+
+
+def set_transposed(wrapper: nn.Module, is_transposed: bool) -> None:
+    """Tell an adapter whether the layer that it wraps now stores its weight as [in, out]."""
+    for module in wrapper.modules():
+        if "fan_in_fan_out" in vars(module):
+            vars(module)["fan_in_fan_out"] = is_transposed
+
+
+class Ties:
+    """A quantized model's ``_tied_weights_keys``. Pickles name this class.
+
+    Given a dict, PEFT keeps only the ties whose source is a parameter, and so misses the head of a
+    quantized table. Given anything else, it takes the items as the names of the tied weights, as in
+    transformers 4. transformers 5 calls a dict's methods, which lead to ``patterns``.
+
+    Attributes:
+        patterns: the model's own, less those at which ``tie_weights`` would raise.
+        names: the weights that are tied to the input embedding.
+        original: the model's attribute before it was quantized, or None if its class has it.
+    """
+
+    def __init__(self, patterns: dict[str, str], names: list[str], original: Any) -> None:
+        self.patterns, self.names, self.original = patterns, names, original
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __getitem__(self, target: str) -> str:
+        return self.patterns[target]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values", "items", "get", "copy"):
+            raise AttributeError(name)
+        return getattr(self.patterns, name)

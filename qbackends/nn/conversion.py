@@ -1,0 +1,52 @@
+"""Turn a module into a float one in place, so that every reference to it stays valid."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..process import complete
+
+_WRAPPERS = ("forward", "_old_forward", "_hf_hook")
+
+
+def rebuilt(
+    module: nn.Module, cls: type[nn.Module], weights: dict[str, Tensor], without: set[str]
+) -> Any:
+    """A ``cls`` with ``weights``, and all else that ``module`` has but the names ``without``."""
+    twin = object.__new__(cls)
+    fields = {k: v for k, v in vars(module).items() if k not in without and k not in _WRAPPERS}
+    for table in ("_parameters", "_buffers", "_modules"):
+        fields[table] = {k: v for k, v in fields[table].items() if k not in without}
+    fields["_parameters"] = weights | fields["_parameters"]
+    fields["_non_persistent_buffers_set"] = module._non_persistent_buffers_set - without
+    vars(twin).update(fields)
+    return twin
+
+
+def parameters(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Each tensor as a new parameter. None stays None."""
+    return {k: v if v is None else nn.Parameter(v.detach()) for k, v in tensors.items()}
+
+
+def reduced(twin: nn.Module) -> tuple[Any, ...]:
+    """What ``__reduce_ex__`` returns for the copy to be one of ``twin``."""
+    return object.__new__, (type(twin),), vars(twin)
+
+
+def become(twins: dict[nn.Module, nn.Module]) -> None:
+    """Give each module the class and the state of its twin. It keeps what wraps its ``forward``."""
+    for module, twin in twins.items():
+        for name in vars(module).keys() & _WRAPPERS:
+            wrapper = vars(module)[name]
+            is_own = getattr(wrapper, "__func__", None) is type(module).forward
+            vars(twin)[name] = MethodType(type(twin).forward, module) if is_own else wrapper
+
+    def swap() -> None:
+        for module, twin in twins.items():
+            object.__setattr__(module, "__dict__", vars(twin))
+            object.__setattr__(module, "__class__", type(twin))
+
+    complete(swap)
