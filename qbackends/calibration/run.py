@@ -57,7 +57,7 @@ def calibrate(
     chosen = None if device is None else ranks.usable(device)
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
-    with streams.plain_modes(entry), evaluating(model):
+    with _restoring(model), streams.plain_modes(entry), evaluating(model):
         if isinstance(data, str) and data == "self":
             limit = Inputs(model).positions or generation.LENGTH
             length = max(2, min(length, limit) if length else min(generation.LENGTH, limit))
@@ -85,6 +85,22 @@ def calibrate(
     _warn_of_unseen(unseen)
     for target in targets:
         install(target, weights.pop(target.name).to(target.spec.device))
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Each step undoes what it does to the model. This is for a Ctrl-C during the undoing."""
+    modules = list(model.modules())
+    tables = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
+    before, has_gradients = [dict(table) for table in tables], torch.is_grad_enabled()
+    try:
+        yield
+    except KeyboardInterrupt:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+        torch.set_grad_enabled(has_gradients)
+        raise
 
 
 @contextmanager

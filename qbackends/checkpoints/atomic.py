@@ -67,10 +67,9 @@ def replacing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def holds_checkpoint(folder: Path) -> bool:
-    """Whether a save to ``folder`` would replace weights."""
-    weights = (file.name for file in folder.glob("*") if file.suffix != ".json")
-    return any(map(_OLD_CHECKPOINT.fullmatch, weights))
+def is_weights(file: Path) -> bool:
+    """Whether ``file`` holds weights that a save to its folder would replace."""
+    return file.suffix != ".json" and bool(_OLD_CHECKPOINT.fullmatch(file.name))
 
 
 def _superseded(folder: Path, names: Collection[str]) -> list[Path]:

@@ -18,7 +18,7 @@ from ..integrations import peft
 from ..marking import is_quantized
 from ..nn.linear import Linear
 from . import export, native, portability, ranges, skeleton, vllm
-from .atomic import holds_checkpoint, replacing
+from .atomic import is_weights, replacing
 from .layout import Layout
 from .originals import is_float_original
 from .portability import Unfit
@@ -156,6 +156,9 @@ def _write_as(
             raise _failure(folder, error) from error
         write_tensors(stage, narrowed_floats(model, tensors) if layers else tensors)
         settings = None if shared is None else shared.settings()
+        if settings and name == "compressed-tensors" and _is_sentence_transformer(stage, folder):
+            # transformers would unpack in a hook on the model, and that library calls its forward.
+            settings |= {"dequantize": True, "run_compressed": False}
         if layout is native.FORMAT and layout.describe and is_quantized(model):
             settings = layout.describe(Contents({}))
         write_settings(stage, model, settings, is_pretrained(model) and export.is_untied(model))
@@ -165,6 +168,10 @@ def _write_as(
             if shared is not None:
                 raise
             _refuse_or_warn(model, folder, error)
+
+
+def _is_sentence_transformer(*folders: Path) -> bool:
+    return any((folder / "modules.json").exists() for folder in folders)
 
 
 def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path) -> None:
@@ -189,7 +196,7 @@ def _refuse_or_warn(model: nn.Module, folder: Path, error: Unfit) -> None:
     """A model that differs from its config opens only with ``model=``. It replaces nothing."""
     text = f"This {type(model).__name__} no longer matches its config, so {error}."
     remedy = "Bring model.config into line with the model, as with num_hidden_layers"
-    if holds_checkpoint(folder):
+    if any(map(is_weights, folder.glob("*"))):
         raise CheckpointError(
             f"{text} The checkpoint in {folder} is unchanged. {remedy}, or save to a new folder."
         )

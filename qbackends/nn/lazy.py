@@ -180,7 +180,7 @@ class LazyWeight(Tensor):
             "weight.clone(), or call qbackends.dequantize on the layer."
         )
 
-    apply_ = map_ = map2_ = share_memory_ = storage = _refuse_memory
+    apply_ = map_ = map2_ = share_memory_ = storage = const_data_ptr = _refuse_memory
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Dequantized {self._values()!r}"

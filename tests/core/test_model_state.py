@@ -1,5 +1,7 @@
 """What a quantized model shares with other models, and with later releases."""
 
+import copy
+import json
 import sys
 
 import pytest

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 
 import qbackends
 from helpers import at_line, install_plugin, interrupted, logits, run_python, tiny
@@ -68,7 +69,8 @@ def global_state():
 @pytest.mark.parametrize("family", ["llama", "xglm", "reformer"])
 def test_saving_and_loading_never_touch_what_other_threads_use(family, tmp_path):
     settings = {"is_decoder": True, "axial_pos_embds_dim": (32, 32)} if family == "reformer" else {}
-    model = tiny(family, num_hidden_layers=1, **settings).bfloat16()
+    config = tiny(family, num_hidden_layers=1, **settings).config
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     qbackends.apply(model, "int4-sym", head=None, **REFERENCE)
     draws, default, seen = [], torch.get_default_dtype(), global_state()[2]
 

@@ -231,7 +231,7 @@ STYLES = {
 @pytest.mark.parametrize("format", ["gptq", "compressed-tensors"])
 @pytest.mark.filterwarnings("error::qbackends.QuantWarning")
 def test_settings_as_people_save_them(saved, logits, format, style):
-    model, folder = saved(format)
+    model, folder = saved(format, "int4-g32-sym" if format == "gptq" else "int4-g32")
     for file in folder.path.glob("*.json"):
         file.write_bytes(STYLES[style](file.read_text()))
     loaded = qbackends.load(folder.path, **REFERENCE)

@@ -2,6 +2,7 @@ import copy
 import subprocess
 import sys
 
+import accelerate
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -116,3 +117,28 @@ def test_importing_the_config_is_enough_for_from_pretrained(saved):
     assert b"qbackends.Linear" in subprocess.check_output(
         [sys.executable, "-c", _REGISTERS, folder.path]
     )
+
+
+@pytest.mark.parametrize("strategy", ["auto", "balanced", "balanced_low_0", "sequential"])
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_device_map_is_balanced_on_the_quantized_sizes(
+    tiny, tmp_path, monkeypatch, strategy, cards
+):
+    """Only the last step, the move to the cards, is left out: there may be none here."""
+    qbackends.apply(tiny(num_hidden_layers=8), "int4").save_pretrained(tmp_path)
+    maps = []
+    monkeypatch.setattr(accelerate, "dispatch_model", lambda _, found, **__: maps.append(found))
+    limits = dict.fromkeys([*range(cards), "cpu"], "20GiB")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=strategy, max_memory=limits)
+    assert "LlamaDecoderLayer" in model._no_split_modules
+    places = [
+        next(place for key, place in maps[0].items() if f"model.layers.{i}.".startswith(key))
+        for i in range(8)
+    ]
+    assert "cpu" not in maps[0].values()
+    if cards == 1 or strategy == "sequential":
+        assert places == [0] * 8
+    elif strategy == "balanced_low_0":
+        assert places == [1] * 8
+    else:
+        assert 3 <= places.count(0) <= 6 and set(places) == {0, 1}  # noqa: PT018
