@@ -10,6 +10,7 @@ from .library import by_blocks, ops
 
 SCHEME = qbackends.Scheme(bits=8)
 MAX_INPUTS = 2**31 // (127 * 128)
+_HAS_INTEGER_KERNEL = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _SMALLEST, _LARGEST = torch.finfo(torch.float16).smallest_normal, torch.finfo(torch.float16).max
 
 
@@ -29,6 +30,8 @@ def matmul(x: Tensor, codes: Tensor, absmax: Tensor, threshold: float) -> Tensor
     if not x.is_cpu and x.dtype != torch.float16:
         return wide_product(x, rounded, codes, peaks, absmax, outliers)
     mixed = ops().int8_mixed_scaled_mm.default
+    if _HAS_INTEGER_KERNEL:  # it widens nothing, so blocks would only cost time
+        return mixed(x, rounded, codes, peaks, absmax, outliers)[0]  # type: ignore[no-any-return]
     return by_blocks(
         lambda block, scales: mixed(x, rounded, block, peaks, scales, outliers)[0], x, codes, absmax
     )

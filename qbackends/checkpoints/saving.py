@@ -177,7 +177,7 @@ def _is_sentence_transformer(*folders: Path) -> bool:
 def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path) -> None:
     """Readers build the model from its config, so the files must fit that model."""
     known = type(model).__module__.startswith("transformers.")
-    if not known or not hasattr(model, "all_tied_weights_keys"):
+    if not known or not hasattr(model, "_get_dtype_plan"):  # `load` needs transformers 5.1
         return
     try:
         checkpoint = Checkpoint(stage)

@@ -31,17 +31,17 @@ _TEXT = ("id2label", "label2id", "_name_or_path", "transformers_version")
 
 
 def need_transformers() -> Any:
-    """The transformers module, which must be version 5 or later."""
+    """The transformers module, which must be version 5.1 or later."""
     try:
         import transformers
     except ImportError:
         found = "it is not installed"
     else:
-        if int(transformers.__version__.split(".")[0]) >= 5:
+        if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 1):
             return transformers
         found = f"this is {transformers.__version__}"
     raise UsageError(
-        f"Opening a checkpoint needs transformers 5, and {found}. Run `pip install -U "
+        f"Opening a checkpoint needs transformers 5.1 or later, and {found}. Run `pip install -U "
         "transformers`, or load the model yourself and call qbackends.apply(model)."
     )
 
@@ -156,8 +156,7 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> An
             twin = like(tensor, torch.empty_like(tensor, device="meta"))
             place(model, key, hollow.setdefault(id(tensor), twin))
     # Some modules stay in float32 in a half-precision model.
-    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
-    for pattern, wide in plan.items():
+    for pattern, wide in model._get_dtype_plan(dtype).items():
         for key, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
                 tensor.data = tensor.data.to(wide)
