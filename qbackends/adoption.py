@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import bitpack
-from .errors import WeightError, describe
+from .errors import UsageError, WeightError, describe
 from .formats import Settings, awq, bitsandbytes, chatglm, gptq
 from .interface import LayerSpec
 from .planning import Target, heads, places
@@ -31,6 +31,16 @@ def is_foreign(module: nn.Module) -> bool:
         return False
     tensors = {*module._parameters, *module._buffers, *vars(module)}
     return {"qweight", "scales"} <= tensors or {"weight_scale", "weight_bit_width"} <= tensors
+
+
+def refuse_foreign(model: nn.Module, refusal: str) -> None:
+    """Raise if ``model`` has a layer that must be adopted before its values can be read."""
+    for name, module in model.named_modules():
+        if is_foreign(module):
+            raise UsageError(
+                f"{refusal}: another library has quantized the layer {name!r}. "
+                "Call qbackends.apply(model) first, which takes it over with no loss."
+            )
 
 
 def targets(model: nn.Module) -> list[Target]:

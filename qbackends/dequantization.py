@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import surgery
+from . import adoption, surgery
 from .errors import QuantWarning, UsageError
 from .integrations import peft
 from .marking import unmark
@@ -23,8 +23,12 @@ from .nn.offload import Offloaded
 from .nn.scaled import Scaled
 from .process import complete
 from .progress import track
+from .selection import layer_name
 
 M = TypeVar("M", bound=nn.Module)
+
+WAS_QUANTIZED = "_qbackends_was_quantized"
+"""Marks a float layer whose values were rounded, so that a save spares their originals."""
 
 
 def dequantize(model: M) -> M:
@@ -38,11 +42,9 @@ def dequantize(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise UsageError(f"dequantize takes a torch.nn.Module, not a {type(model).__name__}.")
     modules = dict(model.named_modules())
+    adoption.refuse_foreign(model, "Cannot dequantize")
     _check_resident(modules)
-    wrappers = [module for module in modules.values() if peft.is_wrapper(module)]
-    grads = [parameter.requires_grad for parameter in model.parameters()]
-    trainable = not wrappers and (any(grads) or not grads)
-    waiting = []
+    trainable, waiting = is_trainable(model), []
     with torch.inference_mode(False), torch.no_grad():
         # Children come first, so that only one stack of experts is ever held twice.
         for name in track(list(reversed(modules)), "Dequantizing", "module"):
@@ -65,6 +67,12 @@ def dequantize(model: M) -> M:
     return model
 
 
+def is_trainable(model: nn.Module) -> bool:
+    """Whether new float weights should train: not under an adapter, nor in a frozen model."""
+    grads = [parameter.requires_grad for parameter in model.parameters()]
+    return not any(map(peft.is_wrapper, model.modules())) and (any(grads) or not grads)
+
+
 def unpack(layer: Linear, trainable: bool) -> None:
     """Make ``layer`` float, together with every module that shares its weight."""
     layers = ties.layers(layer)
@@ -73,6 +81,7 @@ def unpack(layer: Linear, trainable: bool) -> None:
     twins = {module: module._as_float(weight) for module in sharers}
     for each in layers:
         lazy.release(each, each._snapshot())
+        vars(twins[each])[WAS_QUANTIZED] = True
     conversion.become(twins)
 
 
@@ -126,7 +135,7 @@ def _check_resident(modules: dict[str, Any]) -> None:
             continue
         if any(isinstance(other, Linear) for other in modules.values()):
             raise UsageError(
-                f"Cannot dequantize, since {name or 'the layer'!r} is {state}. Open the model with "
+                f"Cannot dequantize, since {layer_name(name)} is {state}. Open the model with "
                 "qbackends.load and dequantize that, or write a float checkpoint a layer at a "
                 "time with `qbackends convert IN OUT --format float`."
             )

@@ -14,12 +14,16 @@ from torch import nn
 from .integrations import peft
 from .nn import state
 from .nn.embedding import Embedding
+from .nn.experts import Experts
+from .nn.joined import Joined
 from .nn.linear import Linear
+from .nn.scaled import Scaled
 
 METHOD = "qbackends"
 ORIGIN = "_qbackends_origin"
 """The attribute that holds the absolute path of the folder that a model was read from."""
 
+_IS_PART = "_qbackends_is_part"
 _LEFT_BY_QUANTIZERS = (
     *("hf_quantizer", "is_quantized", "quantization_method"),
     *("is_loaded_in_8bit", "is_loaded_in_4bit", "is_8bit_serializable", "is_4bit_serializable"),
@@ -39,7 +43,9 @@ def pretrained(model: nn.Module) -> Iterator[tuple[Any, bool]]:
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, Linear | Embedding) for module in model.modules())
+    """Whether ``model`` has any of our modules, and so a state dict that only we can read."""
+    ours = Linear | Embedding | Experts | Joined | Scaled
+    return any(isinstance(module, ours) for module in model.modules())
 
 
 def mark(model: nn.Module, owns_config: bool) -> None:
@@ -54,6 +60,7 @@ def mark(model: nn.Module, owns_config: bool) -> None:
         module._weight_conversions = []
         _declare_ties(module)
         if not is_outer:
+            vars(module)[_IS_PART] = True
             continue
         config = module.config
         if os.path.isdir(config.name_or_path):
@@ -69,7 +76,11 @@ def mark(model: nn.Module, owns_config: bool) -> None:
 
 def unmark(model: nn.Module) -> None:
     """Undo ``mark``, and what ``from_pretrained`` adds, for models that are float again."""
-    for module, _ in pretrained(model):
+    modules = list(pretrained(model))
+    if any(is_outer and _IS_PART in vars(module) for module, is_outer in modules):
+        return  # its config is that of a larger model, which may still be quantized
+    for module, _ in modules:
+        vars(module).pop(_IS_PART, None)
         _restore_ties(module)
         if vars(module).get("_weight_conversions") == []:
             del module._weight_conversions
@@ -116,7 +127,10 @@ def _view_class(original: Any) -> type:
         "__eq__": lambda view, other: view._viewed == getattr(other, "_viewed", other),
         "__reduce_ex__": copied,
     }
-    return type(original.__name__, (original,), members)
+    # transformers' Auto classes look a registered config up by its class.
+    equal = {"__eq__": lambda cls, other: other is cls or other is original}
+    meta = type("View", (type(original),), equal | {"__hash__": lambda cls: hash(original)})
+    return meta(original.__name__, (original,), members)  # type: ignore[no-any-return]
 
 
 def _declare_ties(model: Any) -> None:

@@ -112,7 +112,7 @@ def apply(
         for target in moves:
             cast(Linear, target.module)._reselect(selectors[target.name])
         for target in float_heads:
-            dequantization.unpack(cast(Linear, target.module), trainable=False)
+            dequantization.unpack(cast(Linear, target.module), dequantization.is_trainable(model))
             surgery.keep_float(target.module, "head=None")
     finally:
         complete(clean_up)

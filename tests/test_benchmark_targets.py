@@ -60,7 +60,9 @@ def races(tmp_path_factory):
     (folder / "test_races.py").write_text(RACES)
     options = ["-p", "benchmarks.conftest", f"--rootdir={folder}", f"--junitxml={folder}/junit.xml"]
     options += [f"--benchmark-json={folder}/figures.json", f"--benchmark-storage={folder}"]
-    return run_python("-m", "pytest", folder, *options, path=ROOT), folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn benchmarks off
+        return run_python("-m", "pytest", folder, *options, path=ROOT), folder
 
 
 @pytest.mark.parametrize(

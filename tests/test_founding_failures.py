@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import itertools
 import shutil
 import subprocess
@@ -144,6 +145,7 @@ def test_llama_int8_2_a_failure_that_the_trial_missed_falls_back():
 
 def peak_bytes(call):
     """The result of ``call``, and the most that torch's allocator held for it at once."""
+    gc.collect()  # older garbage that was freed meanwhile would count against the peak
     with profile(profile_memory=True) as profiler:
         result = call()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

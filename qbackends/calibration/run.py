@@ -91,7 +91,7 @@ def calibrate(
 def _restoring(model: nn.Module) -> Iterator[None]:
     """Each step undoes what it does to the model. This is for a Ctrl-C during the undoing."""
     modules = list(model.modules())
-    tables = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
+    tables: list[Any] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
     before, has_gradients = [dict(table) for table in tables], torch.is_grad_enabled()
     try:
         yield

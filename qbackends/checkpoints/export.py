@@ -59,10 +59,6 @@ def native_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             header = state.header(head.scheme, head.in_features, head.perm is not None)
             tensors = {dotted(name, "weight"): header}
             nn.Module._save_to_state_dict(module, tensors, f"{name}.", keep_vars=True)
-        elif isinstance(module, Linear):
-            packed = state.entries(module.unpack()).items()
-            tensors = {dotted(name, key): tensor for key, tensor in packed}
-            nn.Module._save_to_state_dict(module, tensors, f"{name}.".lstrip("."), keep_vars=True)
         else:
             tensors = _own_tensors(name, module)
         yield from ((key, tensor) for key, tensor in tensors.items() if key not in repeats)

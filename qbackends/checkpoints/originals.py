@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
+from ..dequantization import WAS_QUANTIZED
 from ..errors import CheckpointError
 from ..marking import ORIGIN, pretrained
 from ..nn.linear import Linear
@@ -18,13 +20,16 @@ from .files import Entry, open_tensors
 from .folder import SUFFIXES
 from .stored import Checkpoint
 
+DEQUANTIZED = {"qbackends": "dequantized"}
+"""The metadata of a float file that we wrote from rounded weights, and that is no original."""
+
 _ROWS = 8
 _LAYERS = 16
 _ALIKE = 0.7
 """The cosine between a weight and its rounding is 0.8 or more, even in two bits."""
 
 
-def is_float_original(model: nn.Module, folder: Path) -> bool:
+def is_float_original(model: nn.Module, folder: Path, writes_floats: bool) -> bool:
     """Whether saving ``model`` to ``folder`` would lose float weights that it holds rounded.
 
     A path cannot settle that alone: it may be relative, the folder may have been renamed, and a
@@ -32,11 +37,24 @@ def is_float_original(model: nn.Module, folder: Path) -> bool:
     """
     if not (entries := _float_entries(folder)):
         return False
+    if writes_floats and _was_dequantized(entries[0].file):
+        return False
     origins = [vars(module).get(ORIGIN) for module, _ in pretrained(model)]
     if any(_is_same(origin, folder) for origin in origins if origin):
         return True
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
-    return any(_rounds_to(entries, layer) for layer in layers[:_LAYERS])
+    return any(_rounds_to(entries, layer) for layer in rounded_layers(model)[:_LAYERS])
+
+
+def rounded_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that are quantized, or were."""
+    return [m for m in model.modules() if isinstance(m, Linear) or WAS_QUANTIZED in vars(m)]
+
+
+def _was_dequantized(file: Path) -> bool:
+    if file.suffix != ".safetensors":
+        return False
+    with safe_open(file, "pt") as opened:
+        return DEQUANTIZED.items() <= (opened.metadata() or {}).items()
 
 
 def _float_entries(folder: Path) -> list[Entry]:
@@ -57,16 +75,16 @@ def _is_same(origin: Any, folder: Path) -> bool:
     return os.path.isdir(origin) and os.path.samefile(origin, folder)
 
 
-def _rounds_to(entries: list[Entry], layer: Linear) -> bool:
+def _rounds_to(entries: list[Entry], layer: Any) -> bool:
     """Whether a stored matrix is near the layer's weight, and holds more than that weight does."""
-    weight, is_transposed = layer.unpack(), "nf" in vars(layer)
-    ours = weight.dequantize().T if is_transposed else weight.select(slice(_ROWS)).dequantize()
-    shape = (weight.out_features, weight.in_features)[:: -1 if is_transposed else 1]
-    stored = (e.read(slice(_ROWS)) for e in entries if e.shape == shape)
-    return any(_is_finer(theirs, ours[:_ROWS].cpu(), layer.spec.dtype) for theirs in stored)
+    weight = layer.weight.T if getattr(layer, "_was_conv1d", False) else layer.weight
+    alike = [entry for entry in entries if entry.shape == weight.shape and not weight.is_meta]
+    ours = weight[:_ROWS].detach().clone().cpu() if alike else weight
+    return any(_is_finer(entry.read(slice(_ROWS)), ours) for entry in alike)
 
 
-def _is_finer(theirs: Tensor, ours: Tensor, dtype: torch.dtype) -> bool:
-    if not theirs.is_floating_point() or torch.equal(theirs, ours.to(dtype).to(theirs.dtype)):
+def _is_finer(theirs: Tensor, ours: Tensor) -> bool:
+    if not theirs.is_floating_point() or torch.equal(theirs, ours.to(theirs.dtype)):
         return False
-    return bool(torch.cosine_similarity(theirs.float().flatten(), ours.flatten(), 0) > _ALIKE)
+    cosine = torch.cosine_similarity(theirs.float().flatten(), ours.float().flatten(), 0)
+    return bool(cosine > _ALIKE)

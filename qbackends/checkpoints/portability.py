@@ -110,6 +110,15 @@ def holds(model: nn.Module, layers: Mapping[str, Linear], layout: Format) -> boo
     return True
 
 
+def is_shareable(model: nn.Module, layers: Mapping[str, Linear]) -> bool:
+    """Whether some shared format would hold these layers, once they are in one integer scheme."""
+    lasting = [(n, m) for n, m in model.named_modules() if isinstance(m, Experts | Scaled)]
+    is_whole = all(
+        layer.in_features % 32 == layer.out_features % 8 == 0 for layer in layers.values()
+    )
+    return is_whole and not any(_obstacle(model, name, module, "gptq") for name, module in lasting)
+
+
 def _check_experts(model: nn.Module) -> None:
     stacks = [module for module in model.modules() if isinstance(module, Experts)]
     schemes = {m.scheme for stack in stacks for m in stack.modules() if isinstance(m, Linear)}
@@ -124,7 +133,7 @@ def _need_one(kinds: Mapping[str, str], layers: Mapping[str, Linear]) -> None:
     if len(kinds) > 1:
         found = " and ".join(f"'{name}' is {layers[name].scheme}" for name in kinds.values())
         raise Unfit(
-            f"it holds one width for all layers, but {found}. Use one scheme, and head=None"
+            f"it holds one width for all layers, but {found}. Use one scheme for all of them"
         )
 
 

@@ -18,10 +18,12 @@ _RULES: tuple[tuple[str, str, Callable[[float], bool]], ...] = (
     (
         r"(.*_)?rope_theta|rotary_emb_base|rope_local_base_freq|(attn|final)_logit_softcapping"
         r"|query_pre_attn_scalar|logits_scaling|(original_)?max_position_embeddings"
+        r"|relative_attention_(max_distance|num_buckets)"
         r"|rope_(parameters|scaling)\.(.*\.)?(rope_theta|factor|(low|high)_freq_factor)",
         "more than 0",
         lambda value: 0 < value < math.inf,
     ),
+    (r".*(multiplier|scale|scaling)", "finite", math.isfinite),
     (r".*(dropout|pdrop)(_prob|_rate)?", "between 0 and 1", lambda value: 0 <= value <= 1),
 )
 _UNLIMITED = {("max_position_embeddings", -1), ("max_position_embeddings", 0)}

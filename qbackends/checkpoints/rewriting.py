@@ -89,8 +89,16 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
 def write_beside(model: Any, checkpoint: Checkpoint, out: Path, format: str | None) -> str:
     """Save ``model``, with the other files of the checkpoint that it came from."""
     files = _other_files(checkpoint, out.expanduser())
-    add_files = partial(companions.copy, checkpoint.folder, files, out.expanduser())
+    copied = [name for name, goes in files.items() if goes]
+    add_files = partial(companions.copy, checkpoint.folder, copied, out.expanduser())
     written = saving.write(model, out, format, add_files)
+    if left := [name for name, goes in files.items() if not goes]:
+        warnings.warn(
+            f"These were taken for other forms of the model in {checkpoint.folder}, or for the "
+            f"state of its training, and were not copied: {', '.join(left)}.",
+            QuantWarning,
+            stacklevel=2,
+        )
     if _has_tokenizer(out) and not _has_tokenizer(checkpoint.folder):
         warnings.warn(
             f"{checkpoint.folder} has no tokenizer, so the one in {out} was kept. "
@@ -143,17 +151,20 @@ def _try_scheme(layout: Format, scheme: Scheme) -> None:
         raise CheckpointError(f"The format '{layout.name}' cannot be used: {error}.") from None
 
 
-def _other_files(checkpoint: Checkpoint, out: Path) -> list[str]:
-    """All but the weights, their settings, and subfolders that hold this model once more."""
+def _other_files(checkpoint: Checkpoint, out: Path) -> dict[str, bool]:
+    """The files beside the weights and their settings, and whether each goes with the model."""
     folder, kind = checkpoint.folder, checkpoint.config.get("model_type")
     if not checkpoint.is_folder:
         names = [*folder.glob("*"), *folder.glob(f"{companions.TEMPLATES}/*")]
         found = [file.relative_to(folder).as_posix() for file in names if file.is_file()]
-        return list(filter(companions.is_essential, found))
-    without = {out, *(entry.file for entry in checkpoint.entries.values())}
-    without |= {file.with_name(f"{file.name}.index.json") for file in without}
-    for config in folder.glob("*/config.json"):
-        with suppress(CheckpointError):  # it is another library's, and is copied as it is
-            if kind is not None and read_json(config).get("model_type") == kind:
-                without.add(config.parent)
-    return companions.listed(folder, without)
+        return dict.fromkeys(filter(companions.is_essential, found), True)
+
+    def is_copy(path: Path) -> bool:
+        with suppress(CheckpointError):  # it has no config, or another library's
+            if kind is not None and read_json(path / "config.json").get("model_type") == kind:
+                return True
+        return path.resolve() == out.resolve()
+
+    read = {entry.file.name for entry in checkpoint.entries.values()}
+    files = companions.listed(folder, is_copy)
+    return {n: goes for n, goes in files if n not in read and not n.endswith(".index.json")}

@@ -11,16 +11,20 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from .. import planning
+from .. import adoption, planning
 from ..errors import CheckpointError, Error, QuantWarning, UsageError, describe
 from ..formats import Contents, Format
 from ..integrations import peft
 from ..marking import is_quantized
+from ..nn.experts import Experts
+from ..nn.joined import Joined
 from ..nn.linear import Linear
+from ..nn.scaled import Scaled
 from . import export, native, portability, ranges, skeleton, vllm
 from .atomic import is_weights, replacing
+from .jsonfile import read_json
 from .layout import Layout
-from .originals import is_float_original
+from .originals import DEQUANTIZED, is_float_original, rounded_layers
 from .portability import Unfit
 from .stored import FORMATS, Checkpoint, format_named
 from .writing import is_pretrained, narrowed_floats, write_settings, write_tensors
@@ -85,10 +89,18 @@ def write(
             "save_pretrained, or merge it exactly: qbackends.dequantize(model).merge_and_unload()."
         )
     layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
-    if is_float_original(model, folder):
+    if named == FLOAT:
+        adoption.refuse_foreign(model, "Cannot save as floats")
+    if is_float_original(model, folder, writes_floats=named == FLOAT or not layers):
         raise UsageError(
-            f"Saving to {folder} would replace the float model that this one was made from, and "
-            "rounding cannot be undone. Give another folder, or delete the float weights first."
+            f"Saving to {folder} would replace the float model that this one was made from, or one "
+            "much like it, and rounding cannot be undone. Give another folder, or delete the float "
+            "weights first."
+        )
+    if _has_foreign_config(folder):
+        raise UsageError(
+            f"Saving to {folder} would replace its config.json, which is not a model's. "
+            "Give another folder, or move that file."
         )
     for name in [named] if named else _candidates(model, layers):
         try:
@@ -105,6 +117,15 @@ def write(
     if layers and named != native.NAME:
         _warn_for_vllm(model, layers, name, folder)
     return name
+
+
+def _has_foreign_config(folder: Path) -> bool:
+    try:
+        keys = {key.strip().lower() for key in read_json(folder / "config.json")}
+    except CheckpointError:  # there is none, or a damaged one
+        return False
+    is_models = not keys.isdisjoint({"model_type", "architectures", "quantization_config"})
+    return bool(keys) and not is_models and not any(map(is_weights, folder.glob("*")))
 
 
 def _refusal(name: str, error: Unfit) -> str:
@@ -127,6 +148,8 @@ def _candidates(model: nn.Module, layers: dict[str, Linear]) -> list[str]:
     """GPTQ comes first, but it holds several schemes only by repeating scales."""
     if not is_pretrained(model):
         return [native.NAME]
+    if not layers and any(isinstance(m, Experts | Joined | Scaled) for m in model.modules()):
+        return [FLOAT, native.NAME]  # it was dequantized while it had an adapter
     uniform = len({layer.scheme for layer in layers.values()}) == 1
     names = ["gptq", "compressed-tensors"][:: 1 if uniform else -1]
     return [*names, "bitsandbytes", "awq", native.NAME]
@@ -154,10 +177,11 @@ def _write_as(
                 add_files(stage)
         except Exception as error:  # the tokenizers library raises a bare Exception
             raise _failure(folder, error) from error
-        write_tensors(stage, narrowed_floats(model, tensors) if layers else tensors)
+        metadata = DEQUANTIZED if (layout is None or not layers) and rounded_layers(model) else {}
+        write_tensors(stage, narrowed_floats(model, tensors) if layers else tensors, metadata)
         settings = None if shared is None else shared.settings()
-        if settings and name == "compressed-tensors" and _is_sentence_transformer(stage, folder):
-            # transformers would unpack in a hook on the model, and that library calls its forward.
+        if settings and name == "compressed-tensors" and _is_encoder(model, stage, folder):
+            # transformers would unpack in a hook on the model, which sentence-transformers skips.
             settings |= {"dequantize": True, "run_compressed": False}
         if layout is native.FORMAT and layout.describe and is_quantized(model):
             settings = layout.describe(Contents({}))
@@ -170,8 +194,10 @@ def _write_as(
             _refuse_or_warn(model, folder, error)
 
 
-def _is_sentence_transformer(*folders: Path) -> bool:
-    return any((folder / "modules.json").exists() for folder in folders)
+def _is_encoder(model: Any, *folders: Path) -> bool:
+    """Whether the model may be opened to embed or to rank texts."""
+    is_pipeline = any((folder / "modules.json").exists() for folder in folders)
+    return is_pipeline or (is_pretrained(model) and not model.can_generate())
 
 
 def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path) -> None:
@@ -185,6 +211,7 @@ def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path
         ranges.check(config.to_dict(), checkpoint.config_file)
         twin = skeleton.build(type(model), config, model.dtype, len(checkpoint.entries))
         Layout(checkpoint, twin)
+        skeleton.load_generation_config(twin, stage)
     except Exception as error:  # a family's constructor may raise anything at an edited config
         text = str(error) if isinstance(error, Error) else describe(error)
         cause = text.replace(f"{stage}{os.sep}", "").split(". ")[0].rstrip(".")
@@ -194,8 +221,8 @@ def _check_reopens(model: Any, layers: dict[str, Linear], name: str, stage: Path
 
 def _refuse_or_warn(model: nn.Module, folder: Path, error: Unfit) -> None:
     """A model that differs from its config opens only with ``model=``. It replaces nothing."""
-    text = f"This {type(model).__name__} no longer matches its config, so {error}."
-    remedy = "Bring model.config into line with the model, as with num_hidden_layers"
+    text = f"This {type(model).__name__} and its settings do not fit together: {error}."
+    remedy = "Correct model.config or model.generation_config, as with num_hidden_layers"
     if any(map(is_weights, folder.glob("*"))):
         raise CheckpointError(
             f"{text} The checkpoint in {folder} is unchanged. {remedy}, or save to a new folder."
@@ -215,10 +242,9 @@ def _warn_for_vllm(model: Any, layers: dict[str, Linear], name: str, folder: Pat
         return
     heads = planning.heads(planning.places(model))
     body = {key: layer for key, layer in layers.items() if not (layer in heads or layer._tied)}
-    remedy = (
-        f"It takes the format '{FLOAT}', at full size. To keep the model small, quantize it with "
-        "one integer scheme for all layers and a float head, as 'compressed-tensors'."
-    )
+    remedy = f"It takes the format '{FLOAT}', at full size."
+    if portability.is_shareable(model, body):
+        remedy += " For a small file, use the scheme 'int4-g32-sym', head=None and no format."
     for kept in (layers, body):
         if other := _first_for_vllm(model, kept):
             how = "" if kept is layers else " with a float head (head=None, or --head float)"

@@ -186,16 +186,12 @@ class Checkpoint:
     def read(self, entry: Entry, rows: slice | None = None) -> Tensor:
         """``entry.read``, refusing values that would spoil every output, and noting odd ones."""
         values = entry.read(rows)
-        if entry.dtype not in FLOATS or not values.numel() or _is_finite(values):
-            return values
-        found = "NaN" if bool(values.isnan().any()) else "inf"
-        role = entry.name.rpartition(".")[2]
-        # Bounds and masks are infinite by design, and an unused tensor may never have been set.
-        if role.endswith(("weight", "_proj")) or (role, found) == ("bias", "NaN"):
+        found = not_finite(values)
+        if found and spoils(entry.name, found):
             raise CheckpointError(
                 f"{entry.file}: {entry} holds {found}. Fetch the checkpoint again, or save it anew."
             )
-        if found == "NaN" or math.prod(entry.shape) > 1:
+        if found == "NaN" or (found and math.prod(entry.shape) > 1):
             self.note(f"{entry} holds {found}.")
         return values
 
@@ -259,6 +255,10 @@ class Checkpoint:
 
         if labelled is not None and stores(*labelled.marks):
             return labelled
+        # Our modules may hold floats alone, after `dequantize` on a model that has an adapter.
+        has_ours = stores("act.scales") or any(map(native.is_marker, self.floats.values()))
+        if labelled is native.FORMAT and has_ours and not stores("qweight", "weight_packed"):
+            return labelled
         for key, entry in self.floats.items():
             if split := _split(key, ("qweight",)):
                 scales = self.floats.get(dotted(split[0], "scales"))
@@ -292,9 +292,18 @@ class Checkpoint:
             raise lacking[0].error("'g_idx' is missing, though other layers have one")
 
 
-def _is_finite(values: Tensor) -> bool:
-    """A sum is many times quicker than a test of each value, but may overflow."""
-    return math.isfinite(values.sum()) or bool(values.isfinite().all())
+def not_finite(values: Tensor) -> str | None:
+    """The word "NaN" or "inf", if ``values`` holds one."""
+    # A sum is many times quicker than a test of each value, but may overflow.
+    if values.dtype not in FLOATS or math.isfinite(values.sum()) or bool(values.isfinite().all()):
+        return None
+    return "NaN" if bool(values.isnan().any()) else "inf"
+
+
+def spoils(name: str, found: str) -> bool:
+    """Bounds and masks are infinite by design, and an unused tensor may never have been set."""
+    role = name.rpartition(".")[2]
+    return role.endswith(("weight", "_proj")) or (role, found) == ("bias", "NaN")
 
 
 def _split(key: str, suffixes: Iterable[str]) -> tuple[str, str] | None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError
 from ..weight import BLOCK_ELEMENTS
 from .jsonfile import write_json
+from .stored import not_finite, spoils
 
 SHARD_BYTES = 2_000_000_000
 """Also the most that a save holds in memory beside the model, but for one larger tensor."""
@@ -23,7 +24,9 @@ SHARD_BYTES = 2_000_000_000
 _STALE = ("quantization_config", "compression_config", "wbits", "groupsize", "quantization_bit")
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str]
+) -> None:
     """``model.safetensors``, or numbered shards and their index."""
     shards: list[list[str]] = []
     shard: dict[str, Tensor] = {}
@@ -31,7 +34,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     size = total = 0
 
     def flush() -> None:
-        save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"})
+        save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"} | metadata)
         shards.append(list(shard))
         shard.clear()
         storages.clear()
@@ -46,6 +49,11 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
             flush()
             size = 0
         tensor = tensor.detach().cpu().contiguous()
+        if (found := not_finite(tensor)) and spoils(name, found):
+            raise CheckpointError(
+                f"Cannot save '{name}': it holds {found}, so the checkpoint would not open. "
+                "Go back to earlier weights, or keep these with torch.save(model.state_dict(), f)."
+            )
         storage = tensor.untyped_storage().data_ptr()
         shard[name] = tensor.clone() if storage in storages else tensor  # safetensors shares none
         storages.add(storage)

@@ -15,34 +15,38 @@ from torch import nn
 
 
 def is_caller() -> bool:
-    """Whether PEFT called the function that asks."""
-    return _package(sys._getframe(2)) == "peft"
+    """Whether the call that asks was made by PEFT, directly or through torch."""
+    return _calling_frame() is not None
 
 
 def is_copying() -> bool:
-    """Whether the ``__reduce_ex__`` that asks serves PEFT's copy of a module to train in full.
+    """Whether PEFT is making a deep copy of the module that asks, in order to train it in full.
 
-    For ``modules_to_save`` and task heads, PEFT makes a deep copy and trains its parameters. A
-    quantized copy would have none, and would silently stay as it was.
+    It does so for ``modules_to_save`` and task heads. A quantized copy would have no parameter to
+    train, and would silently stay as it was.
     """
-    frame: FrameType | None = sys._getframe(2)
-    while frame and (_package(frame) == "copy" or frame.f_code.co_name == "__deepcopy__"):
+    frame = _calling_frame()
+    children = () if frame is None else getattr(frame.f_locals.get("self"), "_modules", ())
+    return "modules_to_save" in children or "ln_tuning_layers" in children
+
+
+def _calling_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _package(frame) in ("qbackends", "torch", "copy"):
         frame = frame.f_back
-    if frame is None or _package(frame) != "peft":
-        return False
-    return "modules_to_save" in getattr(frame.f_locals.get("self"), "_modules", ())
+    return frame if frame is not None and _package(frame) == "peft" else None
 
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def may_save(prefix: str, is_head: bool) -> bool:
-    """Whether PEFT may copy the state dict's entries for this head or embedding into an adapter.
+def may_save(prefix: str) -> bool:
+    """Whether PEFT may copy a head's or an embedding's entries in this state dict into an adapter.
 
     An adapter must load on the float model too, so those entries have to be floats.
     """
-    return prefix.endswith(".base_layer.") or (is_head and prefix.startswith("base_model.model."))
+    return prefix.endswith(".base_layer.") or is_caller()
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -75,6 +79,9 @@ class Ties:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.patterns) or len(self.names)
 
     def __getitem__(self, target: str) -> str:
         return self.patterns[target]

@@ -78,6 +78,11 @@ class Holder(nn.Linear):
         """The name of the backend that serves this layer now."""
         return self.kernel.name
 
+    @property
+    def _was_conv1d(self) -> bool:
+        """Whether it replaced a ``Conv1D``, whose weight is [in, out]. It keeps that one's nf."""
+        return "nf" in vars(self)
+
     def unpack(self) -> QuantWeight:
         """The canonical weight."""
         return replace(self.kernel.unpack(), perm=self.perm)
@@ -94,15 +99,15 @@ class Holder(nn.Linear):
         return values
 
     def _parameter(self) -> nn.Parameter:
-        """The weight as the float layer stored it: a ``Conv1D``, which has ``nf``, as [in, out]."""
+        """The weight as the float layer stored it."""
         with torch.inference_mode(False):
             values = self._values(self.spec.dtype)
-            return nn.Parameter(values.T.contiguous() if "nf" in vars(self) else values)
+            return nn.Parameter(values.T.contiguous() if self._was_conv1d else values)
 
     def _as_float(self, weight: Tensor | None = None) -> nn.Module:
         """A float layer with this one's values, bias and hooks."""
         kind: type[nn.Module] = nn.Linear
-        if "nf" in vars(self):
+        if self._was_conv1d:
             from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
 
         weights = {"weight": self._parameter() if weight is None else weight}
@@ -112,7 +117,7 @@ class Holder(nn.Linear):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not peft.is_copying():
             return super().__reduce_ex__(protocol)
-        if "nf" in vars(self):  # released adapters hold such a layer as [out, in]
+        if self._was_conv1d:  # released adapters hold such a layer as [out, in]
             warnings.warn(
                 "PEFT will train a quantized Conv1D as an nn.Linear, whose weight is transposed, "
                 "so neither the adapter nor the merged layer will fit the float model. To keep the "
@@ -274,8 +279,7 @@ class Holder(nn.Linear):
         present = [name for name in state.KEYS if prefix + name in entries]
         if present == ["weight"] and entries[prefix + "weight"].is_floating_point():
             values = entries[prefix + "weight"]
-            # A layer that replaced a Conv1D has its `nf`, and float weights stored as [in, out].
-            values = values.T if "nf" in vars(self) and values.ndim == 2 else values
+            values = values.T if self._was_conv1d and values.ndim == 2 else values
             old = self.unpack()
             dtype = self.spec.dtype
             self._place(rewrite.reloaded(old, values, dtype, layer_name(self._name)), dtype)

@@ -165,6 +165,15 @@ class LazyWeight(Tensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
+    def __float__(self) -> float:
+        return float(self._values())  # torch.tensor([...]) calls this with dispatch turned off
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.new_empty(0).new_tensor(*args, **kwargs)  # torch's own would be on meta
+
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return self.new_empty(0).new(*args, **kwargs)
+
     def __dlpack__(self, **options: Any) -> Any:
         if not options.get("copy"):  # a write through shared memory would be lost
             self._refuse_memory()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import QuantWarning, WeightError
+from ..integrations import peft
 from ..methods import rtn
 from ..scheme import Scheme
 from ..weight import QuantWeight
@@ -18,6 +19,10 @@ _EXACT = 1e-3
 """A relative error under this is what storing the values in float16 would cost."""
 # No warning names a layer, so that Python shows each once for a whole model.
 _REMEDY = "To change weights or merge an adapter exactly, call qbackends.dequantize(model) first."
+_ADAPTER_START = (
+    " If an adapter such as PiSSA wrote them as it started, the untrained model has lost that "
+    "much: add the adapter to the float model, then call qbackends.apply."
+)
 
 
 def requantize(
@@ -40,9 +45,8 @@ def requantize(
         if error > _EXACT * (size := float(wanted.double().norm())):
             warnings.warn(
                 f"Values written to a quantized weight were rounded to {old.scheme}, which adds an "
-                f"error of about {float(f'{100 * error / size:.1g}'):g}% of their size. {_REMEDY} "
-                "If an adapter such as PiSSA wrote them as it started, the untrained model has "
-                "lost that much: add the adapter to the float model, then call qbackends.apply.",
+                f"error of about {float(f'{100 * error / size:.1g}'):g}% of their size. {_REMEDY}"
+                + (_ADAPTER_START if peft.is_caller() else ""),
                 QuantWarning,
                 stacklevel=2,
             )

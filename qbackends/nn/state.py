@@ -78,26 +78,22 @@ def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     in this state dict. The other modules get the header alone. The notes that make this possible
     go in the state dict's own metadata, so that nothing is kept between calls.
     """
-    notes = getattr(destination, "_metadata", {}) if layer._tied else {}
-    sharers = [key for key, note in notes.items() if note.get("table") == id(layer)]
-    notes.setdefault(prefix[:-1], {}).update(table=id(layer), is_head=is_head)
-    sharers = [key for key in sharers if f"{key}.weight" in destination]
-    floats = [t for key in sharers if (t := destination[f"{key}.weight"]).is_floating_point()]
-    holder = next((key for key in sharers if f"{key}.packed" in destination), None)
-    if floats or ((layer._tied or layer._is_head) and peft.may_save(prefix, is_head)):
-        values = floats[0] if floats else layer._parameter().detach()
-        for name in (*(f"{key}." for key in sharers), prefix):
-            destination[name + "weight"] = values
-        for name in TENSORS:
-            destination.pop(f"{holder}.{name}", None)
+    if (layer._tied or layer._is_head) and peft.may_save(prefix):
+        destination[prefix + "weight"] = layer._parameter().detach()
         return
+    notes = getattr(destination, "_metadata", {}) if layer._tied else {}
+    earlier = next((key for key, note in notes.items() if note.get("table") == id(layer)), None)
     destination[prefix + "weight"] = header(layer.scheme, layer.in_features, layer.perm is not None)
-    if holder is None or (is_head and notes[holder]["is_head"]):
+    if earlier is None or (is_head and notes[earlier]["is_head"]):
         destination.update({prefix + k: v for k, v in entries(layer.unpack()).items()})
     elif is_head:
+        del notes[earlier]["table"]
         for name in TENSORS:
-            if f"{holder}.{name}" in destination:
-                destination[prefix + name] = destination.pop(f"{holder}.{name}")
+            if f"{earlier}.{name}" in destination:
+                destination[prefix + name] = destination.pop(f"{earlier}.{name}")
+    else:
+        return
+    notes.setdefault(prefix[:-1], {}).update(table=id(layer), is_head=is_head)
 
 
 def without_weight(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -113,6 +113,20 @@ def test_a_part_of_a_model_takes_its_tied_embedding_along():
     assert torch.equal(model.generate(IDS, max_new_tokens=3), expected)
 
 
+def test_a_part_leaves_the_label_of_the_whole(tmp_path):
+    model = qbackends.apply(tiny(), backend="reference")
+    qbackends.dequantize(model.model)
+    model.save_pretrained(tmp_path)
+    assert layers(type(model).from_pretrained(tmp_path)).keys() == {"lm_head"}
+
+
+def test_head_none_makes_a_quantized_head_float_and_trainable():
+    model = qbackends.apply(qbackends.apply(tiny(tie_word_embeddings=True)), head=None)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.weight.requires_grad
+    assert len(layers(qbackends.apply(model))) == 14
+
+
 def test_a_frozen_model_stays_frozen_and_inference_mode_does_not_stick():
     frozen = qbackends.dequantize(qbackends.apply(tiny().requires_grad_(False)))
     assert not any(parameter.requires_grad for parameter in frozen.parameters())

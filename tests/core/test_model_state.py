@@ -85,6 +85,21 @@ def test_the_callers_config_stays_live_and_a_float_model_with_it_saves_as_float(
     assert qbackends.dequantize(model).config is config
 
 
+def test_a_registered_config_is_still_found_by_its_class():
+    class Config(transformers.LlamaConfig):
+        model_type = "registered"
+
+    class Model(transformers.LlamaForCausalLM):
+        config_class = Config
+
+    transformers.AutoConfig.register("registered", Config)
+    transformers.AutoModelForCausalLM.register(Config, Model)
+    model = qbackends.apply(
+        Model(Config(**tiny().config.to_diff_dict() | {"model_type": "registered"}))
+    )
+    assert type(transformers.AutoModelForCausalLM.from_config(model.config)) is Model
+
+
 def test_save_pretrained_keeps_the_state_dict_that_it_is_given(tmp_path):
     model = qbackends.apply(tiny())
     state = model.state_dict() | {"model.norm.weight": torch.full((64,), 7.0)}

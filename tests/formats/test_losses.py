@@ -70,8 +70,22 @@ def test_a_renamed_original_is_kept_and_other_float_checkpoints_are_not(tiny, tm
     (tmp_path / "moved/model.safetensors").unlink()
     for format in ("float", "float", "qbackends"):  # its own values are no loss
         assert qbackends.save(model, tmp_path / "moved", format) == format
+    torch.manual_seed(9)
     transformers.LlamaForCausalLM(tiny().config).save_pretrained(tmp_path / "unrelated")
     assert qbackends.save(model, tmp_path / "unrelated", "qbackends") == "qbackends"
+
+
+def test_dequantizing_does_not_lift_the_guard_and_our_own_floats_are_replaced(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path / "float")
+    qbackends.save(qbackends.load(tmp_path / "float", scheme="int4"), tmp_path / "small")
+    model = qbackends.dequantize(qbackends.load(tmp_path / "small"))
+    with pytest.raises(qbackends.UsageError, match="replace the float model"):
+        qbackends.save(model, tmp_path / "float")
+    for each in (model, qbackends.apply(tiny()), model.bfloat16()):
+        qbackends.save(each, tmp_path / "export", "float")
+    assert qbackends.load(tmp_path / "export", dtype="auto").dtype == torch.bfloat16
+    with pytest.raises(qbackends.UsageError, match="replace the float model"):
+        qbackends.save(qbackends.apply(model, "int3"), tmp_path / "export")
 
 
 def delete_a_block(model):
@@ -86,15 +100,36 @@ def spoil_a_setting(model):
     model.config.rms_norm_eps = -1.0
 
 
-@pytest.mark.parametrize("edit", [delete_a_block, add_a_head, spoil_a_setting])
+def spoil_generation(model):
+    model.generation_config.max_new_tokens = -1
+
+
+def diverge(model):
+    model.model.norm.weight.data[3] = torch.nan
+
+
+@pytest.mark.parametrize(
+    "edit", [delete_a_block, add_a_head, spoil_a_setting, spoil_generation, diverge]
+)
 @pytest.mark.parametrize("format", [None, "qbackends", "float"])
 def test_a_save_that_would_not_open_replaces_nothing(saved, edit, format):
     model, folder = saved("qbackends", head="int8")
     before = contents(folder.path)
     edit(model)
-    with pytest.raises(qbackends.CheckpointError, match=r"would not reopen.*is unchanged"):
+    with pytest.raises(
+        qbackends.CheckpointError, match=r"would not reopen.*is unchanged|holds NaN"
+    ):
         qbackends.save(model, folder.path, format)
     assert contents(folder.path) == before
+
+
+def test_a_config_that_is_not_a_models_is_kept(saved, tmp_path):
+    model, _ = saved()
+    (tmp_path / "config.json").write_text('{"learning_rate": 0.1}')
+    with pytest.raises(qbackends.UsageError, match="move that file"):
+        qbackends.save(model, tmp_path)
+    (tmp_path / "config.json").rename(tmp_path / "mine.json")
+    assert qbackends.save(model, tmp_path) == "gptq"
 
 
 def test_the_remedies_for_a_model_that_differs_from_its_config(saved, tiny, logits, tmp_path):
@@ -178,21 +213,28 @@ def test_a_full_disk_while_the_tokenizer_is_saved(saved):
 def test_quantize_and_convert_carry_other_libraries_files(tiny, tmp_path):
     source, out = tmp_path / "in", tmp_path / "in/int8"
     tiny().save_pretrained(source)
-    tiny().save_pretrained(source / "older")
+    tiny().save_pretrained(source / "older/int4")
+    (tmp_path / "elsewhere").mkdir()
+    (source / "2_Dense").symlink_to(tmp_path / "elsewhere")
+    (source / "loop").symlink_to(source)
     carried = [
         *("modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "README.md"),
         *("preprocessor_config.json", "model_head.pkl", "sparse_linear.pt", "my_tokenizer.py"),
+        *("results.json", "projector.onnx", "model-head.bin"),
     ]
     left = [
         *("pytorch_model.bin", "tf_model.h5", "model.Q4.gguf", "onnx/model.onnx", "optimizer.pt"),
         *(".git/config", "checkpoint-5/trainer_state.json"),
     ]
-    own = ["README.md", "1_Pooling/notes.txt"]
+    own = ["README.md", "results.json", "1_Pooling/notes.txt"]
     for folder, names in ((source, carried + left), (out, own)):
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(folder.name)
-    run("quantize", source, out)
+    with pytest.warns(qbackends.QuantWarning) as caught:
+        run("quantize", source, out)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert all(name in said for name in ("its own README.md, results.json", "onnx,", "older/int4"))
     run("convert", out, tmp_path / "float", "--format", "float")
     written = {"config.json", "generation_config.json", "model.safetensors"}
     for folder in (out, tmp_path / "float"):
@@ -213,6 +255,14 @@ def test_a_sentence_transformer_keeps_its_pipeline(tmp_path, format):
     )
     torch.testing.assert_close(ours.norm(dim=1), torch.ones(2))
     assert (ours * theirs).sum(1).min() > 0.995
+
+
+def test_a_plain_encoder_runs_when_its_forward_is_called_directly(tiny, tmp_path):
+    """sentence-transformers does that, which skips the hook in which transformers would unpack."""
+    model = qbackends.apply(transformers.BertModel(tiny("bert").config).eval(), **REFERENCE)
+    assert qbackends.save(model, tmp_path) == "compressed-tensors"
+    opened, ids = transformers.AutoModel.from_pretrained(tmp_path), torch.arange(3, 9)[None]
+    torch.testing.assert_close(opened.forward(ids)[0], model(ids)[0])
 
 
 @pytest.mark.parametrize("format", ["gptq", "qbackends"])

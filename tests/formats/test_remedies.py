@@ -61,6 +61,13 @@ def test_a_file_that_vllm_refuses_names_one_that_it_takes(
     assert distance(logits(qbackends.load(tmp_path / "second", **REFERENCE)), expected) < 1e-5
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "bert", "gpt_oss"])
+def test_the_small_file_that_is_advised_is_one_that_vllm_takes(tiny, tmp_path, family):
+    warning = vllm_warning(qbackends.apply(tiny(family), "nf4"), tmp_path)
+    model = qbackends.apply(tiny(family), "int4-g32-sym", head=None)
+    assert ("'int4-g32-sym', head=None" in warning) == (vllm_warning(model, tmp_path) is None)
+
+
 @pytest.mark.parametrize(
     ("scheme", "head", "format"),
     [
@@ -215,6 +222,8 @@ def test_convert_to_float(saved, logits, tmp_path, dtype, limit):
         ("llama", {"attention_dropout": 2.0}, "attention_dropout"),
         ("gpt2", {"layer_norm_epsilon": "-1e-5"}, "layer_norm_epsilon"),
         ("mixtral", {"num_experts_per_tok": 4}, "num_experts_per_tok"),
+        ("t5", {"relative_attention_max_distance": 0}, "max_distance"),
+        ("llama", {"embedding_multiplier": float("inf")}, "multiplier"),
         ("mixtral", {"sliding_window": -3}, "sliding_window"),
     ],
 )

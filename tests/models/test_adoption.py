@@ -33,6 +33,10 @@ def test_bitsandbytes_layers_are_taken_over_exactly(tmp_path, settings, warm):
         expected = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
     if warm:
         logits(model)
+    with pytest.raises(qbackends.UsageError, match=r"another library.*apply\(model\) first"):
+        qbackends.dequantize(model)
+    with pytest.raises(qbackends.UsageError, match="another library"):
+        qbackends.save(model, tmp_path / "plain", "float")
     qbackends.apply(model)
     assert len(layers(model)) == 14
     assert type(model.lm_head) is nn.Linear
@@ -41,6 +45,9 @@ def test_bitsandbytes_layers_are_taken_over_exactly(tmp_path, settings, warm):
     assert distance(logits(model), logits(theirs)) < 0.05
     model.save_pretrained(tmp_path / "ours")
     assert torch.equal(logits(qbackends.load(tmp_path / "ours")), logits(model))
+    model.dequantize().save_pretrained(tmp_path / "plain")
+    assert "quant" not in (tmp_path / "plain/config.json").read_text()
+    assert distance(logits(type(model).from_pretrained(tmp_path / "plain")), logits(theirs)) < 0.05
 
 
 class MossLinear(nn.Module):

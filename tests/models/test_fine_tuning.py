@@ -4,6 +4,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -261,10 +262,26 @@ def test_experts_with_adapters_are_stacked_again_after_the_merge(tmp_path):
     expected = logits(model)
     with pytest.warns(qbackends.QuantWarning, match="again after merge_and_unload"):
         merged = qbackends.dequantize(model).merge_and_unload()
-    qbackends.save(merged, tmp_path / "streamed", "float")
+    assert qbackends.save(merged, tmp_path / "streamed") == "float"
+    merged.save_pretrained(tmp_path / "unstacked")
     qbackends.dequantize(merged).save_pretrained(tmp_path / "theirs")
     for folder in tmp_path.iterdir():
         assert distance(logits(type(merged).from_pretrained(folder)), expected) < 1e-5
+
+
+def test_the_state_dict_of_a_peft_model_stays_packed_and_exact(tmp_path):
+    base = tiny(tie_word_embeddings=True)
+    model = lora(qbackends.apply(base, "int4", head="int4", calibration=token_ids(8, 32)))
+    other = lora(qbackends.apply(tiny(tie_word_embeddings=True)))
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "state")
+    other.load_state_dict(safetensors.torch.load_file(tmp_path / "state"))
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_a_linear_layer_that_ln_tuning_copies_is_trained():
+    config = peft.LNTuningConfig(target_modules=["q_proj"])
+    model, plain = (peft.get_peft_model(m, config) for m in (qbackends.apply(tiny()), tiny()))
+    assert trainable(model).keys() == trainable(plain).keys()
 
 
 def test_transformers_own_adapters(tmp_path):

@@ -96,6 +96,11 @@ def _defaults(original, expected, folder, result):
         original.save_pretrained(folder / "float")
         again = _load(folder / "float", scheme="int8", backend=backend)
         _expect(forward(again), logits, 0, "apply")
+    with result.step("back to float"):
+        qbackends.save(model, folder / "dequantized", "float")
+        _expect(forward(_load(folder / "dequantized")), exact, SAME, "its twin")
+        _expect(forward(qbackends.dequantize(model)), exact, SAME, "its twin")
+        assert model.state_dict().keys() == original.state_dict().keys(), "it has other tensors"
 
 
 def _int4(original, folder, result):
