@@ -80,12 +80,18 @@ def float_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The tensors of the dequantized model under their stored names, made a block at a time."""
     modules = dict(model.named_modules(remove_duplicate=False))
     conversions, repeats = _conversions(model), _repeats(model, dequantized=True)
-    stand_ins = tuple(f"{n}." for n, m in modules.items() if isinstance(m, Experts | Joined))
+    parts = {  # the layers that a stand-in joins; its other children, such as a norm, stay
+        dotted(name, part)
+        for name, module in modules.items()
+        if isinstance(module, Experts | Joined)
+        for part, _ in module.named_modules(remove_duplicate=False)
+        if part.partition(".")[0].isdigit()
+    }
     for block in track(_blocks(modules), "Saving", "block"):
         tensors: dict[str, Tensor] = {}
         for name in block:
             module = modules[name]
-            if not name.startswith(stand_ins) and not isinstance(module, Scaled):
+            if name not in parts and not isinstance(module, Scaled):
                 if isinstance(module, Linear | Embedding | Experts | Joined):
                     module = module._as_float() if dotted(name, "weight") not in repeats else module
                 tensors |= _float_entries(name, module)

@@ -11,10 +11,11 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 
 import qbackends
-from helpers import BACKENDS, distance, interrupted, layers, logits, tiny
+from helpers import BACKENDS, distance, interrupted, layers, logits, needs_transformers_5, tiny
 
 RELEASED = Path(__file__).parents[1] / "released/v1"
 FOLDERS = sorted(RELEASED.glob("folders/*"))
@@ -41,6 +42,7 @@ def assert_plain(model, like):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 @pytest.mark.filterwarnings("error::qbackends.QuantWarning")
 def test_every_module_class_comes_back(folder, tmp_path):
+    needs_transformers_5()
     model = qbackends.load(folder, backend="reference")
     expected = logits(model, IDS)
     assert qbackends.save(model, tmp_path / "streamed", "float") == "float"
@@ -56,9 +58,20 @@ def test_every_module_class_comes_back(folder, tmp_path):
         assert torch.equal(logits(opened, IDS), logits(model, IDS))
 
 
+def test_a_norm_inside_the_experts_is_saved_with_them(tmp_path):
+    needs_transformers_5()
+    model = tiny("mixtral")
+    model.model.layers[0].mlp.experts.norm = nn.LayerNorm(64)
+    with pytest.warns(qbackends.QuantWarning, match="experts.norm"):  # no Mixtral has one
+        qbackends.save(qbackends.apply(model), tmp_path, "float")
+    assert sum("experts.norm" in key for key in load_file(tmp_path / "model.safetensors")) == 2
+
+
 @pytest.mark.parametrize("route", ["apply", "load", "config", "saved"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_transformers_own_method_and_quantizing_again(route, backend, tmp_path):
+    if route != "apply":
+        needs_transformers_5()
     original = tiny(tie_word_embeddings=True)
     original.save_pretrained(tmp_path / "float")
     Auto, options = transformers.AutoModelForCausalLM, {"backend": backend, "skip": "o_proj"}
@@ -114,6 +127,7 @@ def test_a_part_of_a_model_takes_its_tied_embedding_along():
 
 
 def test_a_part_leaves_the_label_of_the_whole(tmp_path):
+    needs_transformers_5()
     model = qbackends.apply(tiny(), backend="reference")
     qbackends.dequantize(model.model)
     model.save_pretrained(tmp_path)
@@ -150,6 +164,7 @@ def test_a_device_map_is_kept_and_offloading_is_refused():
 
 @pytest.mark.parametrize("name", ["tied", "experts", "activation-scales"])
 def test_a_second_call_finishes_from_every_line(name):
+    needs_transformers_5()
     quantized = qbackends.load(RELEASED / "folders" / name, backend="reference")
     whole, expected = qbackends.dequantize(copy.deepcopy(quantized)), logits(quantized, IDS)
     files = ("qbackends/dequantization", "qbackends/marking", "qbackends/nn/conversion")

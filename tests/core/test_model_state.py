@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import qbackends
-from helpers import Minimal, dequantized_twin, distance, logits, tiny
+from helpers import Minimal, dequantized_twin, distance, logits, needs_transformers_5, tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -101,6 +101,7 @@ def test_a_registered_config_is_still_found_by_its_class():
 
 
 def test_save_pretrained_keeps_the_state_dict_that_it_is_given(tmp_path):
+    needs_transformers_5()
     model = qbackends.apply(tiny())
     state = model.state_dict() | {"model.norm.weight": torch.full((64,), 7.0)}
     model.save_pretrained(tmp_path, state_dict=state)
@@ -124,6 +125,7 @@ def test_every_way_of_listing_agrees_and_changes_nothing(family):
 
 
 def test_replacing_the_stack_of_quantized_experts_is_refused():
+    needs_transformers_5()
     experts = qbackends.apply(tiny("mixtral")).model.layers[0].mlp.experts
     new = torch.nn.Parameter(torch.zeros(8, 64, 128))
     with pytest.raises(qbackends.WeightError, match="dequantize on the experts"):

@@ -11,7 +11,15 @@ import torch
 import transformers
 
 import qbackends
-from helpers import at_line, install_plugin, interrupted, logits, run_python, tiny
+from helpers import (
+    at_line,
+    install_plugin,
+    interrupted,
+    logits,
+    needs_transformers_5,
+    run_python,
+    tiny,
+)
 
 REFERENCE = {"backend": "reference"}
 CHANGING = tuple(f"qbackends/{name}" for name in ("patching", "surgery", "marking", "installing"))
@@ -68,6 +76,7 @@ def global_state():
 
 @pytest.mark.parametrize("family", ["llama", "xglm", "reformer"])
 def test_saving_and_loading_never_touch_what_other_threads_use(family, tmp_path):
+    needs_transformers_5()
     settings = {"is_decoder": True, "axial_pos_embds_dim": (32, 32)} if family == "reformer" else {}
     config = tiny(family, num_hidden_layers=1, **settings).config
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -127,6 +136,7 @@ assert len(statuses) > 5 and not any(statuses), statuses
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_that_is_forked_during_a_load_loads(tmp_path):
+    needs_transformers_5()
     tiny(num_hidden_layers=1).save_pretrained(tmp_path)
     support = os.path.dirname(at_line.__code__.co_filename)
     result = run_python("-c", _FORKS, tmp_path, path=support)

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import qbackends
-from helpers import BACKENDS, dequantized_twin, distance, logits, tiny
+from helpers import BACKENDS, dequantized_twin, distance, logits, needs_transformers_5, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::qbackends.QuantWarning")
 
@@ -77,6 +77,7 @@ def test_an_edit_does_what_it_does_in_torch_and_is_saved(edit, copied, tmp_path)
     assert distance(logits(model), logits(twin)) < 0.03
     for side in ("get_input_embeddings", "get_output_embeddings"):
         assert distance(getattr(model, side)().weight, getattr(twin, side)().weight) < 0.01
+    needs_transformers_5()
     for format in (None, "qbackends", "float"):
         qbackends.save(model, tmp_path / str(format), format)
         loaded = qbackends.load(tmp_path / str(format), backend="reference")
@@ -120,6 +121,7 @@ def test_resizing_keeps_the_old_logits_and_saves(family, head, backend, size, tm
     assert torch.equal(logits(model, ids)[..., :kept], before[..., :kept])
     ids[0, 0] = size - 1
     assert logits(model, ids).shape == (2, 7, size)
+    needs_transformers_5()
     qbackends.save(model, tmp_path)
     assert torch.equal(logits(qbackends.load(tmp_path, backend=backend), ids), logits(model, ids))
 
@@ -134,6 +136,7 @@ def test_resizing_a_table_with_a_bias_or_several_embeddings(name, tmp_path):
     before = model(**inputs).logits
     model.resize_token_embeddings(pad_to_multiple_of=64)
     torch.testing.assert_close(model(**inputs).logits[..., :96], before)
+    needs_transformers_5()
     qbackends.save(model, tmp_path)
     loaded = qbackends.load(tmp_path, backend="reference")
     assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 import transformers
 
@@ -14,6 +15,11 @@ from qbackends.nn.fusion import Fused
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["reference", "cpu"]
+
+
+def needs_transformers_5():
+    """Skip the rest of a test on a transformers that opens no checkpoint and stacks no experts."""
+    pytest.importorskip("transformers", minversion="5.1")
 
 
 def tiny(family="llama", **changes):
