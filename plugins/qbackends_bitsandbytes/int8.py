@@ -31,6 +31,8 @@ def matmul(x: Tensor, codes: Tensor, absmax: Tensor, threshold: float) -> Tensor
         return wide_product(x, rounded, codes, peaks, absmax, outliers)
     mixed = ops().int8_mixed_scaled_mm.default
     if _HAS_INTEGER_KERNEL:  # it widens nothing, so blocks would only cost time
+        if codes.shape[1] == 1:  # torch._int_mm misreads a column whose strides are both 1
+            codes = codes.as_strided(codes.shape, (1, len(codes)))
         return mixed(x, rounded, codes, peaks, absmax, outliers)[0]  # type: ignore[no-any-return]
     return by_blocks(
         lambda block, scales: mixed(x, rounded, block, peaks, scales, outliers)[0], x, codes, absmax

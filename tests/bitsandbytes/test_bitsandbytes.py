@@ -31,7 +31,7 @@ def check(layer, x, bits=8):
 
 
 @given(
-    st.integers(1, 300),
+    st.integers(2, 300),
     st.integers(1, 70),
     st.integers(1, 20),
     st.sampled_from(DTYPES),
@@ -45,6 +45,12 @@ def test_it_matches_linear8bitlt(inputs, outputs, rows, dtype, threshold):
     # A scale can move by its last bit on the way through absmax / 127.
     slack = 2 * torch.finfo(dtype).eps * float(wanted.abs().max())
     torch.testing.assert_close(ours(x), wanted, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("rows", [1, 33])
+@pytest.mark.parametrize("outputs", [1, 2, 48])
+def test_one_input_is_right_where_linear8bitlt_is_wrong_on_avx512(rows, outputs):
+    check(pair(1, outputs)[1], torch.randn(rows, 1))
 
 
 def test_it_matches_across_blocks_of_outputs():
