@@ -303,6 +303,8 @@ class Layout:
 
     def _refuse(self, missing: list[str], surplus: list[str]) -> None:
         problems, model = [], type(self.model).__name__
+        if surplus and any(key.endswith("experts.down_proj") for key in missing):
+            skeleton.need_transformers(7, "quantized experts")  # before it, they hide their layout
         if missing:
             problems.append(
                 f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "

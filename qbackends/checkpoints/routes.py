@@ -153,7 +153,7 @@ class _Router:
     def _as_expert(self, key: str) -> Iterable[tuple[Route, str]]:
         """Experts stored one by one, for a model that transformers stores in 3-D."""
         match = _EXPERT.fullmatch(key)
-        if match and is_experts(experts := self.modules.get(match[1])):  # type: ignore[arg-type]
+        if match and match[1] in self.modules and is_experts(experts := self.modules[match[1]]):
             path, index, part, kind = match.groups()
             split = arrangement(experts).has_gate and part in _PARTS["gate_up_proj"]
             target = f"{path}.{'gate_up_proj' if split else part}{'_bias' * (kind == 'bias')}"

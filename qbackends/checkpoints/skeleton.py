@@ -30,18 +30,18 @@ _AUTO_CLASSES = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 _TEXT = ("id2label", "label2id", "_name_or_path", "transformers_version")
 
 
-def need_transformers() -> Any:
-    """The transformers module, which must be version 5.1 or later."""
+def need_transformers(minor: int = 1, what: str = "a checkpoint") -> Any:
+    """The transformers module, which must be version 5.``minor`` or later to open ``what``."""
     try:
         import transformers
     except ImportError:
         found = "it is not installed"
     else:
-        if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 1):
+        if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, minor):
             return transformers
         found = f"this is {transformers.__version__}"
     raise UsageError(
-        f"Opening a checkpoint needs transformers 5.1 or later, and {found}. Run `pip install -U "
+        f"Opening {what} needs transformers 5.{minor} or later, and {found}. Run `pip install -U "
         "transformers`, or load the model yourself and call qbackends.apply(model)."
     )
 

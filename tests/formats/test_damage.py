@@ -61,6 +61,7 @@ def test_each_tensor_missing_misshapen_or_nan(saved, format, scheme):
         ({f"{UP}.bias": torch.ones(128)}, "surplus"),
         ({f"{UP}.weight": torch.ones(128, 64)}, "surplus"),
         ({f"{UP}.extra": torch.ones(1)}, "surplus"),
+        ({"model.layers.0.mlp.experts.0.up_proj.weight": torch.ones(128, 64)}, "surplus"),
         ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "surplus"),
         ({"lm_head.weight": lambda weight: weight.to(torch.float8_e4m3fn)}, "dtype"),
     ],

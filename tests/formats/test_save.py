@@ -65,6 +65,7 @@ def test_shared_formats_are_exact(saved, logits, format, scheme, family):
 
 
 def test_stored_names_are_the_familys_own(saved):
+    pytest.importorskip("transformers", minversion="5.7")
     folder = saved(family="neox")[1]
     assert {"embed_out.weight", "lm_head.weight"} <= folder.tensors().keys()
     folder.change({"lm_head.weight": lambda weight: 2 * weight})
@@ -108,6 +109,8 @@ def test_the_format_that_is_picked(tiny, tmp_path, scheme, head, family, expecte
     ],
 )
 def test_a_named_format_refuses_with_the_remedy(tiny, tmp_path, format, family, options, remedy):
+    if family == "mixtral":
+        pytest.importorskip("transformers", minversion="5.7")
     model = qbackends.apply(tiny(family), **{"scheme": "int4-g32", "head": None} | options)
     with pytest.raises(qbackends.CheckpointError, match=remedy):
         qbackends.save(model, tmp_path / "out", format)

@@ -1,14 +1,19 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import accelerate
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import qbackends
 from qbackends import QuantConfig
+
+SPLITS_EXPERTS = Version(transformers.__version__) >= Version("5.7")
 
 FAMILIES = ["llama", "gemma", "neox", "gpt2", "mixtral", "gpt_oss", "t5", "bert"]
 
@@ -87,6 +92,8 @@ def test_our_folders_fail_loudly_without_us(tiny, tmp_path):
         "head": qbackends.apply(tiny("gemma"), lambda name, module: None),
         "experts": qbackends.apply(tiny("gpt_oss"), skip="self_attn", head=None),
     }
+    if not SPLITS_EXPERTS:
+        del models["experts"]
     for name, model in models.items():
         model.save_pretrained(tmp_path / f"{name}-pretrained")
         qbackends.save(model, tmp_path / name, "qbackends")
@@ -94,6 +101,12 @@ def test_our_folders_fail_loudly_without_us(tiny, tmp_path):
         [sys.executable, "-c", _WITHOUT_US, *tmp_path.iterdir()], capture_output=True, text=True
     )
     assert child.returncode == 0, child.stderr[-2000:]
+
+
+@pytest.mark.skipif(SPLITS_EXPERTS, reason="it needs an older transformers")
+def test_experts_on_an_older_transformers_name_the_version():
+    with pytest.raises(qbackends.UsageError, match=r"experts needs transformers 5\.7"):
+        qbackends.load(Path(__file__).parents[1] / "released/v1/folders/experts")
 
 
 @pytest.mark.parametrize("family", ["llama", "bert", "t5"])
