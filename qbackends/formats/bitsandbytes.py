@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import bitpack
+from ..constants import divide
 from ..errors import CheckpointError
 from ..scheme import CODEBOOKS, Scheme
 from ..weight import QuantWeight, narrowed
@@ -69,7 +70,7 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
     if "weight_format" in tensors and bool(tensors["weight_format"].any()):
         raise CheckpointError("'weight_format' names a GPU's tiled layout; we read plain rows")
     packed = to_words(codes.view(torch.uint8) ^ 0x80)
-    return QuantWeight(Scheme(8), codes.shape[1], packed, absmax.float().unsqueeze(1) / 127)
+    return QuantWeight(Scheme(8), codes.shape[1], packed, divide(absmax.float().unsqueeze(1), 127))
 
 
 def _absmax(tensors: Tensors, state: dict[str, Any]) -> Tensor:
@@ -149,8 +150,8 @@ def _times_127(scales: Tensor) -> Tensor:
     near = best = scales * 127
     for direction in (-math.inf, math.inf):
         other = near.nextafter(torch.full_like(near, direction))
-        best = torch.where(best / 127 == scales, best, other)
-    if not torch.equal(best / 127, scales):
+        best = torch.where(divide(best, 127) == scales, best, other)
+    if not torch.equal(divide(best, 127), scales):
         raise CheckpointError("it stores 127 times each scale, which would round these")
     return best
 

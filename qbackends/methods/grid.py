@@ -1,11 +1,14 @@
 """Fit a scheme's grid to groups of weights, and round onto it."""
 
 from collections.abc import Iterable
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..constants import divide, table
 from ..scheme import Scheme
 
 
@@ -23,15 +26,15 @@ def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     low, high = low.clamp(max=0), high.clamp(min=0)
     top = (1 << scheme.bits) - 1
     if not scheme.symmetric:
-        scales = fit_float16(high / top - low / top)
+        scales = fit_float16(divide(high, top) - divide(low, top))
         return scales, (-low / _divisor(scales)).round().clamp(0, top)
     reach = torch.maximum(-low, high)
     if scheme.codebook:
         scales = reach
     elif scheme.bits == 8 and scheme.group_size is None:
-        scales = reach / 127  # LLM.int8()'s own grid, so that its files and kernels are exact
+        scales = divide(reach, 127)  # LLM.int8()'s own grid, so its files and kernels are exact
     else:
-        scales = fit_float16(reach / (top / 2))
+        scales = fit_float16(divide(reach, top / 2))
     return scales, torch.full_like(scales, 1 << scheme.bits - 1)
 
 
@@ -40,13 +43,23 @@ def encode(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Ten
     steps = values / _divisor(scales)
     if scheme.levels is None:
         return steps.round_().add_(zeros).clamp_(0, (1 << scheme.bits) - 1)
-    levels, codes = steps.new_tensor(scheme.levels).sort(stable=True)
-    return codes.float()[torch.bucketize(steps.contiguous(), (levels[1:] + levels[:-1]) / 2)]
+    codes, borders = (table(part, steps.device) for part in _ranked(scheme.levels))
+    return codes[torch.bucketize(steps.contiguous(), borders)]
+
+
+@cache
+def _ranked(levels: tuple[float, ...]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """A code book's codes in the order of their values, and the midpoints between those."""
+    values = np.array(levels, dtype=np.float32)
+    codes = values.argsort(kind="stable")
+    return tuple(codes.tolist()), tuple(((values[codes[1:]] + values[codes[:-1]]) / 2).tolist())
 
 
 def decode(codes: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     """The value of each float32 code at a scale of 1."""
-    return codes - zeros if scheme.levels is None else codes.new_tensor(scheme.levels)[codes.long()]
+    if scheme.levels is None:
+        return codes - zeros
+    return table(scheme.levels, codes.device)[codes.long()]
 
 
 def best(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from ..constants import divide
+
 DAMPING = 0.01
 """The share of the median diagonal that is added to every input."""
 SAMPLING = 0.25
@@ -41,7 +43,7 @@ class Hessian:
         unit = max(float(live.median()), 1e-12 * float(live.max())) if len(live) else 1.0
         doubt = SAMPLING * len(product) / tokens
         while True:
-            matrix = product / unit
+            matrix = divide(product, unit)
             matrix.diagonal().mul_(1 + doubt).add_(damping)
             try:
                 last_first = _pivot_order(matrix)
@@ -64,7 +66,8 @@ class Hessian:
         noise, so each direction is shrunk by the share of it that is noise (James-Stein).
         Without that, every layer would fit the accidents of the data, and add them to the stream.
         """
-        whitened = solve_triangular(self.root, (halves[..., self.order] / self.unit).mT, upper=True)
+        sums = divide(halves[..., self.order], self.unit)
+        whitened = solve_triangular(self.root, sums.mT, upper=True)
         total, noise = whitened[0] + whitened[1], whitened[0] - whitened[1]
         trust = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
         change: Tensor = solve_triangular(self.root.T, total * trust[:, None], upper=False)
