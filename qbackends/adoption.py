@@ -144,7 +144,7 @@ def _measure(
     codes = blank.new_empty(grid.out_features, width, dtype=torch.uint8)
     # A large input keeps the bias, which is rounded with the product, from blurring the codes.
     loud, quiet = 256, module.forward(scales.new_zeros(1, width)).float()
-    for block in row_blocks(width, max(width, grid.out_features)):
+    for block in row_blocks(width, max(width, grid.out_features), grid.device):
         probe = nn.functional.one_hot(inputs[block], width).to(scales.dtype) * loud
         group = columns[block] // size
         scale = grid.scales[:, group].float()

@@ -130,7 +130,7 @@ def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
             f"{exact.shape[1]}. The reference must be the float model that was quantized."
         )
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
-    for rows in row_blocks(*logits.shape):
+    for rows in row_blocks(len(logits), logits.shape[1], logits.device):
         ours = logits[rows].float().log_softmax(1)
         sums[0] -= float(ours.gather(1, targets[rows, None]).sum())
         if exact is not None:

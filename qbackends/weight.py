@@ -10,16 +10,24 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import bitpack
+from .constants import table
 from .errors import WeightError
 from .scheme import Scheme
 
 BLOCK_ELEMENTS = 1 << 20
 """The most weights that are held in float at once: 4 MiB, which stays in a CPU's cache."""
+ACCELERATOR_BLOCK_ELEMENTS = 1 << 24
+"""The same on any other device: 64 MiB, so that a kernel runs for longer than its launch takes."""
 
 
-def row_blocks(rows: int, width: int) -> Iterator[slice]:
-    """Split ``rows`` rows into slices of about ``BLOCK_ELEMENTS`` values."""
-    step = max(1, BLOCK_ELEMENTS // max(width, 1))
+def block_elements(device: torch.device | None) -> int:
+    """The most weights that are held in float at once on ``device``. None is the CPU."""
+    return BLOCK_ELEMENTS if device is None or device.type == "cpu" else ACCELERATOR_BLOCK_ELEMENTS
+
+
+def row_blocks(rows: int, width: int, device: torch.device | None = None) -> Iterator[slice]:
+    """Split ``rows`` rows into slices of about ``block_elements(device)`` values."""
+    step = max(1, block_elements(device) // max(width, 1))
     for start in range(0, rows, step):
         yield slice(start, min(start + step, rows))
 
@@ -114,7 +122,7 @@ class QuantWeight:
 
     def blocks(self) -> Iterator[tuple[slice, QuantWeight]]:
         """Runs of rows that are small enough to dequantize at once."""
-        for rows in row_blocks(self.out_features, self.in_features):
+        for rows in row_blocks(self.out_features, self.in_features, self.device):
             yield rows, self.select(rows)
 
     def to(self, device: torch.device | str) -> QuantWeight:
@@ -136,7 +144,7 @@ class QuantWeight:
             codes = pad(codes, (0, groups * size - width))
         codes = codes.unflatten(1, (groups, size))
         if scheme.levels is not None:
-            levels = torch.tensor(scheme.levels, dtype=torch.float32, device=self.device)
+            levels = table(scheme.levels, self.device)
             values = levels.index_select(0, codes.flatten().int()).view(codes.shape)
         elif self.zeros is None:
             values = codes.float().sub_(1 << scheme.bits - 1)

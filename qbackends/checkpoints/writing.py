@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
-from ..weight import BLOCK_ELEMENTS
+from ..weight import block_elements
 from .jsonfile import write_json
 from .stored import not_finite, spoils
 
@@ -82,7 +82,7 @@ def narrowed_floats(
     """
 
     def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-        parts = tensor.detach().flatten().split(BLOCK_ELEMENTS)
+        parts = tensor.detach().flatten().split(block_elements(tensor.device))
         return all(torch.equal(part.to(dtype).float(), part) for part in parts)
 
     def is_wide(tensor: object) -> bool:

@@ -43,7 +43,7 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
     scales = take_scales(tensors, "scales", None, 8 * words)
     zeros = _unpack(take(tensors, "qzeros", (torch.int32,), len(scales), words))
     packed = qweight.new_empty(8 * words, bitpack.words(width, 4))
-    for block in row_blocks(words, 8 * width):
+    for block in row_blocks(words, 8 * width, qweight.device):
         packed[8 * block.start : 8 * block.stop] = bitpack.pack(_unpack(qweight[:, block]).T, 4)
     size = settings.typed(int, "group_size", "q_group_size")
     return groups.assemble(

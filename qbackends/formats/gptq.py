@@ -163,7 +163,7 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
         # Zero less one does not fit a field. But s * (q - 0) is -s * ((top - q) - top).
         top = (1 << bits) - 1
         packed = packed.clone()
-        for rows in row_blocks(weight.out_features, width):
+        for rows in row_blocks(weight.out_features, width, weight.device):
             packed[rows] ^= bitpack.pack(mirrored[rows][:, g_idx].byte() * top, bits)
         scales, zeros = torch.where(mirrored, -scales, scales), zeros.masked_fill(mirrored, top)
     if weight.perm is not None:

@@ -78,7 +78,7 @@ def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
     """Packed rows whose field ``j`` is field ``order[j]`` of ``packed``, with any strides."""
     if 32 % bits:
         result = torch.empty(packed.shape, dtype=torch.int32, device=packed.device)
-        for rows in row_blocks(len(packed), len(order)):
+        for rows in row_blocks(len(packed), len(order), packed.device):
             codes = bitpack.unpack(packed[rows], bits, len(order))
             result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
         return result

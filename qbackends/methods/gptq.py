@@ -75,7 +75,7 @@ def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]
     ends = list(zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips))
     costs = grid.grouped(costs[None], scheme)
     found = []
-    for rows in row_blocks(len(aim), 8 * aim.shape[1]):
+    for rows in row_blocks(len(aim), 8 * aim.shape[1], aim.device):
         groups = grid.grouped(aim[rows].contiguous(), scheme)
         low, high = groups.amin(2), groups.amax(2)
         grids = (grid.fit(low * a, high * b, scheme) for a, b in ends)

@@ -36,7 +36,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantWeight:
     packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
     scales = weight.new_empty(rows, scheme.groups(width), dtype=torch.float32)
     zeros = torch.empty_like(scales, dtype=torch.uint8)
-    for block in row_blocks(rows, width):
+    for block in row_blocks(rows, width, weight.device):
         groups = grid.grouped(weight[block].float().contiguous(), scheme)
         scale, zero = grid.fit(groups.amin(2), groups.amax(2), scheme)
         codes = grid.encode(groups, scale.unsqueeze(2), zero.unsqueeze(2), scheme)
