@@ -8,6 +8,10 @@ from .interface import LayerSpec
 from .scheme import Scheme
 from .weight import QuantWeight
 
+_MOST_FROM_THE_HOST = 1 << 24
+"""CUDA draws the codes of a larger weight itself: the CPU would take seconds for an output layer.
+Up to this size, a seed gives the same weight on every device."""
+
 
 def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
     """Uniform codes and zero points on ``spec.device``, with weights of the order of 0.05.
@@ -17,8 +21,12 @@ def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
     """
     scheme, rows, width = spec.scheme, spec.out_features, spec.in_features
     generator = torch.Generator().manual_seed(seed)
-    packed = torch.empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32, device="cpu")
-    packed.random_(-(2**31), 2**31, generator=generator)
+    source = generator
+    if spec.device.type == "cuda" and rows * width > _MOST_FROM_THE_HOST:
+        source = torch.Generator(spec.device).manual_seed(seed)
+    words = bitpack.words(width, scheme.bits)
+    packed = torch.empty(rows, words, dtype=torch.int32, device=source.device)
+    packed.random_(-(2**31), 2**31, generator=source)
     if used := width * scheme.bits % 32:
         packed[:, -1] &= (1 << used) - 1
     scales = torch.empty(rows, scheme.groups(width), dtype=torch.float32, device="cpu")

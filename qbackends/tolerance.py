@@ -9,6 +9,10 @@ from .weight import QuantWeight
 
 _BLOCK = 1 << 17
 """Weights compared at a time with a few rows: 1 MiB in float64, which stays in the cache."""
+_ACCELERATOR_BLOCK = 1 << 22
+"""The same on a card: 32 MiB, of which a few copies are alive at once."""
+_HAVE_FLOAT64 = ("cuda",)
+"""The accelerators that compute the product themselves. Apple's, and some of Intel's, cannot."""
 _FLOAT32_ROUNDING = 2.0**-24
 _DRIFT = 2.0**-14
 """Relative error that does not average out: a float32 sum of 4096 equal terms rounds the same
@@ -24,14 +28,19 @@ def expected(
     """
     info = torch.finfo(x.dtype)
     rounding = max(info.eps / 2, _matmul_rounding(x.device))
-    x = x.detach().cpu().double()
+    on_card = weight.device.type in _HAVE_FLOAT64
+    device = weight.device if on_card else torch.device("cpu")
+    x = x.detach().to(device).double()
     exact = x.new_empty(x.shape[0], weight.out_features)
     bound = torch.empty_like(exact)
     sizes, squares = x.abs(), x.square()
-    count = max(16, _BLOCK // weight.in_features) * (1 if len(x) <= 16 else 8)
+    if on_card:
+        count = max(16, _ACCELERATOR_BLOCK // weight.in_features)
+    else:
+        count = max(16, _BLOCK // weight.in_features) * (1 if len(x) <= 16 else 8)
     for start in range(0, weight.out_features, count):
         rows = slice(start, start + count)
-        block = weight.select(rows).to("cpu")
+        block = weight.select(rows).to(device)
         values = block.dequantize().double()
         exact[:, rows] = x @ values.T
         size = exact[:, rows].abs()
@@ -55,7 +64,7 @@ def expected(
             step = sizes.amax(1, keepdim=True) / (2 ** (max(activation_bits, 8) - 1) - 1)
             error += 2 * step * values.norm(dim=1)
         bound[:, rows] = error
-    return exact, bound
+    return exact.cpu(), bound.cpu()
 
 
 def mismatch(result: Tensor, exact: Tensor, bound: Tensor) -> str | None:
