@@ -92,11 +92,22 @@ def failure(name: str, reason: str) -> dict[str, Any]:
     return {"name": name, "status": "failed", "details": "", "reasons": [reason], "runs": []}
 
 
+def _dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """The dtypes in which models are run on ``device``."""
+    if device.type == "cpu":
+        return torch.float32, torch.bfloat16
+    try:
+        torch.empty(1, dtype=torch.bfloat16, device=device)
+    except (TypeError, RuntimeError):  # an older Mac has none, which is no backend's fault
+        return torch.float32, torch.float16
+    return torch.float32, torch.float16, torch.bfloat16
+
+
 def _verdict(name: str) -> dict[str, Any]:
     backend = registry.find(name)
     runs, reasons = [], []
     for device in devices():
-        for dtype in (torch.float32, torch.bfloat16 if device.type == "cpu" else torch.float16):
+        for dtype in _dtypes(device):
             for scheme in _SCHEMES:
                 why = trial.refusal(
                     backend, LayerSpec(Scheme.parse(scheme), 256, 128, device, dtype)
