@@ -17,6 +17,8 @@ from . import grid
 from .hessian import Hessian
 
 _CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
+# A card takes no longer over a long column than a short one, so it solves most layers whole.
+_ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
 _SPAN = 64  # columns between two matrix products
 _REFINEMENTS = 2
 _CLIPS = {
@@ -40,7 +42,7 @@ def quantize(
     lack because of errors in earlier layers. The layer then aims to make it up.
     """
     rows, width = weight.shape
-    step = max(1, _CHUNK_ELEMENTS // width)
+    step = max(1, (_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS) // width)
     parts = []
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
@@ -65,7 +67,7 @@ def _solve(
             if not scheme.codebook:
                 state.refit_scales(hessian.matrix)
             state.descend(hessian.matrix)
-    packed = bitpack.pack(state.codes.T, scheme.bits)
+    packed = bitpack.pack(state.codes().T, scheme.bits)
     return packed, state.scales.T.contiguous(), zeros.to(torch.uint8)
 
 
@@ -75,7 +77,8 @@ def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]
     ends = list(zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips))
     costs = grid.grouped(costs[None], scheme)
     found = []
-    for rows in row_blocks(len(aim), 8 * aim.shape[1], aim.device):
+    # Each block is read once for each clipping, so a CPU takes small ones that stay in its cache.
+    for rows in row_blocks(len(aim), aim.shape[1] * (8 if aim.is_cpu else 1), aim.device):
         groups = grid.grouped(aim[rows].contiguous(), scheme)
         low, high = groups.amin(2), groups.amax(2)
         grids = (grid.fit(low * a, high * b, scheme) for a, b in ends)
@@ -85,39 +88,63 @@ def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]
 
 
 class _Rounding:
-    """Codes and errors [in, rows] on a grid of scales and zero points [groups, rows]."""
+    """Choices and errors [in, rows] on a grid of scales and zero points [groups, rows].
+
+    A choice is a code less its zero point or, with a code book, the code itself.
+    """
 
     def __init__(self, aim: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
         self.scheme = scheme
         self.size = scheme.group_width(aim.shape[1])
         self.aim, self.scales, self.zeros = (t.T.contiguous() for t in (aim, scales, zeros))
-        self.codes = torch.empty_like(self.aim)
+        self.choices = torch.empty_like(self.aim)
         self.errors = torch.empty_like(self.aim)
 
-    def _round(self, column: int, wanted: Tensor) -> Tensor:
-        """Give a column the codes nearest to ``wanted``, and return its error."""
-        scales, zeros = self.scales[column // self.size], self.zeros[column // self.size]
-        codes = self.codes[column] = grid.encode(wanted, scales, zeros, self.scheme)
-        steps = grid.decode(codes, zeros, self.scheme)
-        return torch.addcmul(self.aim[column], steps, scales, value=-1)
+    def codes(self) -> Tensor:
+        """The codes [in, rows], as float32."""
+        if self.scheme.codebook:
+            return self.choices
+        zeros = self.zeros.repeat_interleave(self.size, dim=0)
+        return zeros[: len(self.choices)].add_(self.choices)
+
+    def _rounder(self) -> Callable[[int, Tensor, Tensor], None]:
+        """For the present scales, a function that rounds a column and writes out its error.
+
+        Columns go one by one, so each operator here is launched millions of times for a model.
+        """
+        scheme, levels, top = self.scheme, self.scheme.levels, (1 << self.scheme.bits) - 1
+        parts = self.scales, grid.divisor(self.scales), self.zeros, -self.zeros, top - self.zeros
+        groups = list(zip(*parts, strict=True))
+
+        def round_column(column: int, wanted: Tensor, error: Tensor) -> None:
+            scales, divisors, zeros, lowest, highest = groups[column // self.size]
+            steps = torch.div(wanted, divisors, out=self.choices[column])
+            if levels is None:
+                steps.round_().clamp_(lowest, highest)
+            else:
+                steps = grid.decode(steps.copy_(grid.nearest(steps, levels)), zeros, scheme)
+            torch.addcmul(self.aim[column], steps, scales, value=-1, out=error)
+
+        return round_column
 
     def sweep(self, hessian: Hessian) -> None:
         """Round each column in turn, moved so as to make up for the errors before it."""
         order, errors = hessian.order.tolist(), torch.empty_like(self.aim)
+        round_column = self._rounder()
         for start in range(0, len(order), _SPAN):
             span = slice(start, start + _SPAN)
             feedback = (hessian.root[: span.stop, span] / hessian.root.diagonal()[span]).T
             wanted = self.aim[hessian.order[span]].addmm_(feedback[:, :start], errors[:start])
             near, recent = feedback[:, span].contiguous(), errors[span]
             for i, column in enumerate(order[span]):
-                recent[i] = self._round(column, wanted[i].addmv_(recent[:i].T, near[i, :i]))
+                round_column(column, wanted[i].addmv_(recent[:i].T, near[i, :i]), recent[i])
         self.errors[hessian.order] = errors
 
     def refit_scales(self, matrix: Tensor) -> None:
-        """Give each group in turn the least-squares scale for its codes."""
+        """Give each group in turn the least-squares scale for its codes, on an integer grid."""
         for group, scales in enumerate(self.scales):
             span = slice(group * self.size, (group + 1) * self.size)
-            steps = grid.decode(self.codes[span], self.zeros[group], self.scheme)
+            steps = self.choices[span]
             slope = (steps * (matrix[span] @ self.errors)).sum(0)
             curvature = (steps * (matrix[span, span] @ steps)).sum(0)
             change = (slope / curvature).nan_to_num(0).clamp(-scales / 2, scales / 2)
@@ -126,6 +153,7 @@ class _Rounding:
 
     def descend(self, matrix: Tensor) -> None:
         """Coordinate descent: give each column in turn its best codes, with all others fixed."""
+        round_column = self._rounder()
         for start in range(0, len(matrix), _SPAN):
             span = slice(start, start + _SPAN)
             pull = matrix[span] / matrix.diagonal()[span, None]
@@ -134,4 +162,4 @@ class _Rounding:
             pull[:, span] = 0
             wanted = torch.addmm(self.aim[span], pull, self.errors)
             for i in range(len(near)):
-                recent[i] = self._round(start + i, wanted[i].addmv_(recent.T, near[i]))
+                round_column(start + i, wanted[i].addmv_(recent.T, near[i]), recent[i])

@@ -27,7 +27,7 @@ def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     top = (1 << scheme.bits) - 1
     if not scheme.symmetric:
         scales = fit_float16(divide(high, top) - divide(low, top))
-        return scales, (-low / _divisor(scales)).round().clamp(0, top)
+        return scales, (-low / divisor(scales)).round().clamp(0, top)
     reach = torch.maximum(-low, high)
     if scheme.codebook:
         scales = reach
@@ -40,10 +40,15 @@ def fit(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 def encode(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     """The nearest code of each value, as float32. ``scales`` and ``zeros`` broadcast."""
-    steps = values / _divisor(scales)
+    steps = values / divisor(scales)
     if scheme.levels is None:
         return steps.round_().add_(zeros).clamp_(0, (1 << scheme.bits) - 1)
-    codes, borders = (table(part, steps.device) for part in _ranked(scheme.levels))
+    return nearest(steps, scheme.levels)
+
+
+def nearest(steps: Tensor, levels: tuple[float, ...]) -> Tensor:
+    """The code of the level that is nearest to each of ``steps``, as float32."""
+    codes, borders = (table(part, steps.device) for part in _ranked(levels))
     return codes[torch.bucketize(steps.contiguous(), borders)]
 
 
@@ -84,7 +89,8 @@ def best(
     return scales.gather(0, winner)[0], zeros.gather(0, winner)[0]
 
 
-def _divisor(scales: Tensor) -> Tensor:
+def divisor(scales: Tensor) -> Tensor:
+    """``scales``, with 1 for each 0."""
     return torch.where(scales == 0, 1, scales)
 
 
