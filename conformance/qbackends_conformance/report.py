@@ -57,6 +57,7 @@ def header(run: Run) -> list[str]:
     environment, options = dict(run.survey.environment), run.options
     scope = [f"seed {options.seed}", "full" if options.full else "default sizes"]
     scope += [f"only {', '.join(options.only)}"] if options.only else []
+    scope += ["INCOMPLETE: the run was stopped"] if run.incomplete else []
     return [
         f"hardware: {environment.pop('hardware', 'unknown')}",
         f"versions: {', '.join(f'{name} {version}' for name, version in environment.items())}",
@@ -158,6 +159,7 @@ def as_json(run: Run) -> str:
     report = {
         "format": FORMAT,
         "passed": run.passed,
+        "incomplete": run.incomplete,
         "options": asdict(run.options),
         "environment": run.survey.environment,
         "backends": backends,
@@ -187,13 +189,17 @@ def junit(run: Run) -> str:
                 SubElement(case, "skipped", message=f"{result.status}: {result.message}")
         word, why = run.verdict(name)
         if name in run.survey.problems or (
-            word == "failed" and not any(result.status in BAD for result in results)
+            word in ("failed", "incomplete") and not any(result.status in BAD for result in results)
         ):
             case = SubElement(suite, "testcase", classname=name, name="verdict")
             SubElement(case, "failure", message=run.survey.problems.get(name, why))
         counted = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
         for attribute, tag in counted.items():
             suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    if run.incomplete and not len(root):
+        suite = SubElement(root, "testsuite", name="the suite", tests="1", failures="1")
+        case = SubElement(suite, "testcase", name="verdict")
+        SubElement(case, "failure", message="incomplete: the run was stopped before any check")
     indent(root)
     # XML cannot hold control characters, and a backend's output may.
     return escape(tostring(root, "unicode"), keep="\n\t") + "\n"

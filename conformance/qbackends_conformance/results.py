@@ -90,20 +90,26 @@ class Survey:
 
 @dataclass
 class Run:
+    """``incomplete``: it was stopped before its last job, so nothing in it has passed."""
+
     options: Options
     survey: Survey
     results: list[Result] = field(default_factory=list)
+    incomplete: bool = False
 
     def of(self, backend: str) -> list[Result]:
         return [result for result in self.results if result.job.backend == backend]
 
     def verdict(self, backend: str) -> tuple[str, str]:
-        """The word "passed", "failed" or "declined", and the reason for it."""
+        """The word "passed", "failed", "declined" or "incomplete", and the reason for it."""
         results = self.of(backend)
         if backend in self.survey.problems:
             return "failed", self.survey.problems[backend]
         if bad := [result.job.topic for result in results if result.status in BAD]:
             return "failed", f"in {', '.join(dict.fromkeys(bad))}"
+        if self.incomplete:
+            total = sum(job.backend == backend for job in self.survey.jobs)
+            return "incomplete", f"the run was stopped after {len(results)} of its {total} checks"
         passed = [result.job for result in results if result.status == "passed"]
         asked = {result.job.topic for result in results if result.status == "declined"}
         missing = [t for t in ESSENTIAL if t in asked and all(job.topic != t for job in passed)]

@@ -115,9 +115,12 @@ class Worker:
         lines = [line for line in text.splitlines() if line and not any(n in line for n in noise)]
         return "".join(f"\n{line}" for line in lines[-12:])
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._end_children()
         self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
         self._process.wait()
         with suppress(OSError):
             assert self._process.stdin
@@ -175,10 +178,12 @@ class Supervisor:
             return
         self.close()
         futures: dict[Job, Future[Result]] = {job: Future() for job in jobs}
+        started: list[Supervisor] = []
 
         def work(backend: str) -> None:
             with closing(Supervisor(self.options)) as lane:
                 lane._banned = self._banned
+                started.append(lane)
                 for job, future in futures.items():
                     if job.backend == backend and future.set_running_or_notify_cancel():
                         try:
@@ -194,6 +199,9 @@ class Supervisor:
             finally:
                 for future in futures.values():
                     future.cancel()
+                for lane in started:  # or an interrupted run would wait for each check in hand
+                    if worker := lane._worker:
+                        worker.kill()
 
     def _ask(self, job: Job | None) -> dict[str, Any]:
         self._worker = self._worker or Worker(compiling=job is not None and job.mode == "compiled")

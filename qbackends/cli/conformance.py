@@ -1,6 +1,10 @@
 """``qbackends conformance``."""
 
-from contextlib import closing
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +45,7 @@ def conformance(
             f"Run: pip install {' '.join(missing)}"
         )
     from qbackends_conformance import report
-    from qbackends_conformance.results import Options, Run
+    from qbackends_conformance.results import Options, Run, Survey
     from qbackends_conformance.supervisor import Supervisor
 
     from ..progress import track
@@ -52,16 +56,36 @@ def conformance(
         _write(path, "")  # a bad path is found now, and no stale report outlives a killed run
     backends, devices, checks = (tuple(names or ()) for names in (backend, device, only))
     options = Options(backends, devices, checks, full, seed, timeout)
-    with closing(Supervisor(options)) as supervisor:
-        run = Run(options, supervisor.survey())
-        with closing(supervisor.run_all(run.survey.jobs, jobs)) as results:
-            run.results = [next(results) for _ in track(run.survey.jobs, "Checking", "check")]
-    run.results.sort(key=lambda result: run.survey.jobs.index(result.job))
-    report.show(run)
-    for path, writer in files:
-        _write(path, writer(run))
+    run = Run(options, Survey(), incomplete=True)
+    try:
+        with _unwinding_on_sigterm(), closing(Supervisor(options)) as supervisor:
+            run.survey = supervisor.survey()
+            with closing(supervisor.run_all(run.survey.jobs, jobs)) as results:
+                for _ in track(run.survey.jobs, "Checking", "check"):
+                    run.results.append(next(results))
+        run.incomplete = False
+    finally:
+        run.results.sort(key=lambda result: run.survey.jobs.index(result.job))
+        try:
+            for path, writer in files:
+                _write(path, writer(run))
+        finally:
+            report.show(run)
     if not run.passed:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM raise, as Ctrl-C does. Only the main thread may set a handler."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _write(path: Path, text: str) -> None:

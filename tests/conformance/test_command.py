@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 from xml.etree import ElementTree
 
 import pytest
@@ -66,6 +67,49 @@ def test_stray_accesses_and_changed_settings_fail_their_own_backend_only(python,
     assert [report["backends"][name]["verdict"] for name in names] == ["passed"] + ["failed"] * 3
     assert "a read past a tensor's end" in done.stdout
     assert "importing it changed the float32 matmul precision" in done.stdout
+
+
+STOPPER = """
+import os, signal, threading, time
+from qbackends.cli import main
+from qbackends_conformance.supervisor import Supervisor
+
+run, answered, asked = Supervisor.run, threading.Event(), threading.Event()
+
+def watched(self, job):
+    if job.backend == "hangs":
+        asked.set()
+    result = run(self, job)
+    answered.set()
+    return result
+
+def stop():
+    answered.wait(), asked.wait(), time.sleep(1)
+    signal.pthread_kill(threading.main_thread().ident, int(os.environ["SIGNAL"]))
+
+Supervisor.run = watched
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+threading.Thread(target=stop, daemon=True).start()
+signal.alarm(200)
+main()
+"""
+
+
+@pytest.mark.parametrize(("number", "lanes"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
+def test_a_stopped_run_reports_what_it_has_and_never_passes(python, tmp_path, number, lanes):
+    arguments = [*backends("right", "hangs"), *QUICK, "--timeout", 600, "--jobs", lanes]
+    files = ["--json", "r.json", "--junit", "r.xml", "--markdown", "r.md"]
+    done = python("-c", STOPPER, "conformance", *arguments, *files, SIGNAL=str(int(number)))
+    assert done.returncode == 128 + number, done.stderr
+
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["passed"], report["incomplete"]) == (False, True)
+    assert [(r["backend"], r["status"]) for r in report["results"]] == [("right", "passed")]
+    assert {backend["verdict"] for backend in report["backends"].values()} == {"incomplete"}
+    for text in (done.stdout, (tmp_path / "r.md").read_text()):
+        assert "hangs incomplete (the run was stopped after 0 of its 1 checks)" in text
+    suites = ElementTree.parse(tmp_path / "r.xml").getroot()
+    assert [suite.get("failures") for suite in suites] == ["1", "1"]
 
 
 def test_unknown_names_fail(python):
