@@ -122,13 +122,14 @@ class _Stored(Target):
     source: Source = field(kw_only=True)
 
     def _blocks(self) -> Iterable[Tensor]:
-        for block in self.source.matrix_blocks(self.name, self.spec.dtype):
+        for stored in self.source.matrix_blocks(self.name, self.spec.dtype):
+            block = stored.to(self.spec.device)
             try:
                 rtn.check_float(block, "")
             except WeightError:
                 cause = "holds NaN or inf. Fetch the checkpoint again, or save it anew"
                 raise self.source.error(dotted(self.name, "weight"), cause) from None
-            yield block.to(self.spec.device)
+            yield block
 
     def matrix(self) -> Tensor:
         return torch.cat(list(self._blocks()))

@@ -62,7 +62,7 @@ def restore(source: Source, selector: Selector) -> None:
 def _linear(
     source: Source, name: str, module: Any, selector: Selector, is_head: bool
 ) -> nn.Module | None:
-    rows = source.rows(dotted(name, "weight"))
+    rows = source.rows(dotted(name, "weight"), source.device)
     if rows is None:
         return None
     rows = _merged(rows)
@@ -90,8 +90,8 @@ def _experts(source: Source, name: str, module: Any, selector: Selector) -> Expe
         layers: dict[str, nn.Module] = {}
         for projection in held.projections:
             path, dtype = dotted(name, index, projection), getattr(module, projection).dtype
-            rows = source.rows(f"{path}.weight") or Rows([source.read(f"{path}.weight", dtype)])
-            rows = _merged(rows)
+            key = f"{path}.weight"
+            rows = _merged(source.rows(key, source.device) or Rows([source.read(key, dtype)]))
             bias = source.read(f"{path}.bias", dtype) if held.has_bias else None
             names, biases = [projection], [bias]
             if len(rows.parts) == 2 and projection == "gate_up_proj":

@@ -17,7 +17,7 @@ from ..errors import CheckpointError, Error, UsageError, describe
 from ..formats.base import FLOATS
 from ..nn.scaled import Scaled
 from ..progress import track
-from ..weight import QuantWeight, row_blocks
+from ..weight import QuantWeight, block_elements, row_blocks
 from . import ranges, skeleton
 from .files import Entry
 from .layout import Layout
@@ -25,7 +25,7 @@ from .routes import Route, is_transposed, row_numbers, traced_rows, tracer, untr
 from .stored import Checkpoint, Layer, dotted, files_of
 
 _CHUNK = 1 << 21
-"""The weights that are read at once to be quantized."""
+"""The weights that are read at once to be quantized on the CPU."""
 _EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(weight|bias)")
 
 
@@ -175,20 +175,24 @@ class Source:
         if expert is None and self._transposed[whole]:
             yield self.read(key, dtype).T
         elif expert is None and route.convert is None and isinstance(entry, Entry):
-            step = max(1, _CHUNK // entry.shape[1])
+            chunk = _CHUNK if self.device.type == "cpu" else block_elements(self.device)
+            step = max(1, chunk // entry.shape[1])
             for start in range(0, entry.shape[0], step):
                 yield self._cast(key, entry.read(slice(start, start + step)), dtype)
         else:
             yield self.read(key, dtype)
 
-    def rows(self, key: str) -> Rows | None:
-        """The matrix ``key`` as it is stored, or None if it is not made of whole stored rows."""
+    def rows(self, key: str, device: torch.device | None = None) -> Rows | None:
+        """The matrix ``key`` as it is stored, or None if it is not made of whole stored rows.
+
+        Its quantized parts are decoded on ``device``, if that is given.
+        """
         whole, expert = self._resolve(key)
         route, name = self.layout.origins[whole]
         if route.convert is None:
             item = self.layout.stored[route.keys[0]]
             if isinstance(item, Layer):
-                return Rows([self._decode(route.keys[0])])
+                return Rows([self._decode(route.keys[0], device)])
             if expert is None:
                 return None
             matrix = self.checkpoint.read(item, slice(expert, expert + 1))[0]
@@ -199,7 +203,7 @@ class Source:
         pieces, order = untrace(traced if expert is None else traced[expert])
         keys = route.keys
         parts = [
-            self._decode(keys[index]).select(rows)
+            self._decode(keys[index], device).select(rows)
             if keys[index] in self.layout.inputs
             else self._read_stored(keys[index])[rows]
             for index, rows in pieces
@@ -232,10 +236,10 @@ class Source:
             raise self.error(key, "overflows float16. Load it with dtype=torch.bfloat16")
         return result
 
-    def _decode(self, key: str) -> QuantWeight:
+    def _decode(self, key: str, device: torch.device | None = None) -> QuantWeight:
         layer = self.layout.stored[key]
         assert isinstance(layer, Layer)
-        weight = layer.decode(self.layout.inputs[key])
+        weight = layer.decode(self.layout.inputs[key], device)
         if weight.out_features != self.layout.outputs[key]:
             raise layer.error("its scales and its codes differ in their number of rows")
         return weight

@@ -78,14 +78,19 @@ class Layer(Mapping[str, Tensor]):
         with self._explained():
             return self.format.outputs(self)
 
-    def decode(self, in_features: int | None = None) -> QuantWeight:
-        """Read and check the weight."""
+    def decode(
+        self, in_features: int | None = None, device: torch.device | None = None
+    ) -> QuantWeight:
+        """Read and check the weight. A card, if given, repacks it far sooner than the CPU would."""
         tensors = dict(self)
+        # Some accelerators have no float64.
+        if device is not None and all(t.dtype != torch.float64 for t in tensors.values()):
+            tensors = {suffix: tensor.to(device) for suffix, tensor in tensors.items()}
         with self._explained():
             weight = self.format.decode(tensors, self.settings, in_features)
         if in_features not in (None, weight.in_features):
             raise self.error(f"it has {weight.in_features} inputs, and the model {in_features}")
-        return weight
+        return weight if device is None else weight.to(device)
 
     def error(self, cause: str) -> CheckpointError:
         """An error that names this layer's files and tensors."""

@@ -13,11 +13,8 @@ from torch.nn.functional import pad
 from .. import bitpack
 from ..errors import CheckpointError
 from ..scheme import Scheme
-from ..weight import QuantWeight, row_blocks
+from ..weight import QuantWeight, block_elements, row_blocks
 from .base import Settings
-
-_CACHED_WORDS = 1 << 18
-"""Words that are reordered at once: 1 MiB, so that every pass stays in the cache."""
 
 
 def infer_size(width: int, groups: int, claimed: int | None) -> int | None:
@@ -87,7 +84,8 @@ def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
     places = pad(order % per_word * length + order // per_word, (0, -len(order) % per_word))
     places = places.view(length, per_word).T.flatten()
     result = packed.new_empty(count + -count % per_word, length)
-    step = max(1, _CACHED_WORDS // length // per_word) * per_word
+    at_once = block_elements(packed.device) // 4  # on a CPU 1 MiB, so each pass stays in the cache
+    step = max(1, at_once // length // per_word) * per_word
     for block, target in zip(packed.split(step), result.split(step), strict=True):
         if len(block) % per_word:
             block = pad(block, (0, 0, 0, -len(block) % per_word))

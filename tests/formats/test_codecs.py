@@ -161,7 +161,7 @@ def test_older_compressed_tensors_leave_zero_points_unpacked():
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 33), (16, 64), (203, 95)])
 def test_gathering_columns_moves_each_code(bits, rows, width, monkeypatch):
-    monkeypatch.setattr(groups, "_CACHED_WORDS", 256)
+    monkeypatch.setattr(groups, "block_elements", lambda device: 1024)
     codes, order = torch.randint(1 << bits, (rows, width)), torch.randperm(width)
     packed = bitpack.pack(codes, bits)
     for source in (packed.clone(), packed.T.contiguous().T):
