@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .calibration import data as reading
 from .calibration import streams
@@ -149,7 +150,7 @@ class _Losses:
     """
 
     def __init__(self, model: nn.Module, reference: nn.Module | None) -> None:
-        self.twins: dict[nn.Module, tuple[str, str, nn.Module]] = {}
+        self.twins: dict[nn.Module, tuple[str, str, nn.Module, torch.device]] = {}
         self.sums: dict[nn.Module, tuple[float, int]] = {}
         floats = dict(reference.named_modules()) if reference is not None else {}
         for name, layer in model.named_modules():
@@ -157,11 +158,14 @@ class _Losses:
                 while name and not _callable(floats.get(name)):
                     name = name.rpartition(".")[0]
                 if name:
-                    self.twins[floats[name]] = (name, str(layer.scheme), model.get_submodule(name))
+                    ours = model.get_submodule(name)
+                    self.twins[floats[name]] = (name, str(layer.scheme), ours, layer.spec.device)
 
     def call(self, twin: nn.Module, forward: Callable[..., Any], /, *args: Any, **more: Any) -> Any:
-        name, _, layer = self.twins[twin]
+        name, _, layer, device = self.twins[twin]
         result = forward(*args, **more)
+        # The reference may be elsewhere, as when only the quantized model fits on the card.
+        args, more = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, more))
         exact, ours = streams.first_tensor(result), streams.first_tensor(layer(*args, **more))
         if exact is not None and ours is not None:
             if exact.shape != ours.shape:
@@ -169,9 +173,8 @@ class _Losses:
                     f"{name!r} has another shape in the reference, which must be the float model "
                     "that was quantized."
                 )
-            errors = (ours.float() - exact).norm(dim=-1) / exact.float().norm(dim=-1).clamp(
-                min=1e-30
-            )
+            exact = exact.to(ours.device, torch.float32)
+            errors = (ours.float() - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)
             total, count = self.sums.get(twin, (0.0, 0))
             self.sums[twin] = total + float(errors.square().sum()), count + errors.numel()
         return result
