@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -35,13 +38,32 @@ def dispatch(model: Any, device_map: Any, max_memory: Any) -> None:
         if device_map != "sequential":
             low_zero = device_map == "balanced_low_0"
             max_memory = get_balanced_memory(model, max_memory, low_zero=low_zero, **options)
-        device_map = accelerate.infer_auto_device_map(model, max_memory, **options)
+        with _without_advice_to_tie():
+            # Packed weights are buffers, and they do leave the card with their layer.
+            device_map = accelerate.infer_auto_device_map(
+                model, max_memory, offload_buffers=True, **options
+            )
     # transformers does not tell a quantizer its offload_folder. This one goes with the model.
     folder = tempfile.TemporaryDirectory(prefix="qbackends-")
     skip_keys = model._skip_keys_device_placement
     accelerate.dispatch_model(model, device_map, offload_dir=folder.name, skip_keys=skip_keys)
     if "disk" in device_map.values():
         model._offload_folder = folder
+
+
+@contextmanager
+def _without_advice_to_tie() -> Iterator[None]:
+    """Our tied layers share no parameter, so accelerate would wrongly say that they are untied."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "weights are not tied" not in record.getMessage()
+
+    logger = logging.getLogger("accelerate.utils.modeling")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def shard(model: Any, distributed_config: Any, mesh_manager: Any) -> None:
