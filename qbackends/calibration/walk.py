@@ -210,6 +210,7 @@ class Walk:
                 x.to(self._dense[1].device), self._dense[1], blocks.bias(layer, self._dense[1])
             )
         if pair.drift is not None and self._writes(layer, pair, y.shape[:-1].numel()):
+            pair.drift = pair.drift.to(y.device)  # the block's input may come from another card
             pair.drift.add_(y.reshape(pair.drift.shape), alpha=1 if stream is pair.exact else -1)
         if self._watch is not None and layer in self.home and self._watching():
             self._watch.see(y, self.home[layer][1])

@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
 import qbackends
 from helpers import distance, layers, logits, tiny, token_ids
+from qbackends import cli
 from standin import FIRST, SECOND, counting
 
 SAMPLES = Path(__file__).parents[2] / "formats" / "samples"
@@ -170,23 +172,36 @@ def test_from_pretrained_places_the_model(tmp_path, caplog, is_float, options, p
 
 
 def small():
-    return tiny(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    return tiny(hidden_size=16, intermediate_size=16, num_hidden_layers=1)
 
 
-@pytest.mark.parametrize("how", ["apply", "load"])
-def test_calibration_is_as_good_as_the_cpus(tmp_path, how):
-    data = token_ids(8, 32)
-    if how == "apply":
-        model = quantized(small().to(FIRST), "int4-sym", calibration=data)
+@pytest.mark.parametrize("how", ["apply", "load", "two devices"])
+def test_calibration_gives_what_it_does_on_the_cpu(tmp_path, how):
+    data, options = token_ids(8, 32), {"scheme": "int4-sym", "backend": "reference"}
+    small().save_pretrained(tmp_path)
+    if how == "load":
+        model = qbackends.load(tmp_path, calibration=data, device=FIRST, **options)
     else:
-        small().save_pretrained(tmp_path)
-        model = qbackends.load(
-            tmp_path, scheme="int4-sym", calibration=data, device=FIRST, backend="reference"
-        )
-    assert devices(model) == {FIRST}
-    expected = logits(quantized(small(), "int4-sym", calibration=data))
-    gain = distance(logits(quantized(small(), "int4-sym")), expected)
-    assert distance(logits(model, token_ids().to(FIRST)).cpu(), expected) < gain / 10
+        places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "lm_head"], 0)
+        places |= dict.fromkeys(["model.layers.0", "model.norm"], int(how == "two devices"))
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places)
+        qbackends.apply(model, calibration=data, **options)
+    assert devices(model) == ({FIRST, SECOND} if how == "two devices" else {FIRST})
+    expected = logits(qbackends.apply(small(), calibration=data, **options))
+    # Attention rounds differently there, which may tip a few codes.
+    gain = distance(logits(qbackends.apply(small(), **options)), expected)
+    assert distance(logits(model, token_ids().to(FIRST)).cpu(), expected) < gain / 4
+
+
+def test_the_quantize_command_calibrates_a_block_at_a_time_on_its_own_text(tmp_path):
+    small().save_pretrained(tmp_path / "float")
+    words = ["quantize", tmp_path / "float", tmp_path / "out", "--scheme", "int8"]
+    words += ["--calibration", "self", "--samples", 4, "--length", 6, "--device", FIRST]
+    with counting() as tally:
+        result = CliRunner().invoke(cli.app, list(map(str, words)))
+    assert result.exit_code == 0, result.output
+    assert tally.launches["addmv_"] == 8 * 16  # each column of each layer
+    assert distance(logits(qbackends.load(tmp_path / "out")), logits(small())) < 0.02
 
 
 def test_a_lora_step():

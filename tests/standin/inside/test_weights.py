@@ -33,7 +33,7 @@ def test_rounding_gives_the_cpus_bits(scheme):
 
 
 @pytest.mark.parametrize(("scheme", "most"), [("int8", 32), ("int4", 72), ("nf4", 48)])
-def test_a_layer_of_many_cpu_blocks_is_rounded_and_multiplied_in_one(scheme, most):
+def test_a_layer_of_many_cpu_blocks_is_rounded_in_one(scheme, most):
     scheme, values = Scheme.parse(scheme), torch.randn(1025, 2048).to(FIRST)
     rtn.quantize(values[:1], scheme)  # copies a code book to the device, once
     with counting() as rounding:
