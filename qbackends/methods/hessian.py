@@ -66,8 +66,9 @@ class Hessian:
         noise, so each direction is shrunk by the share of it that is noise (James-Stein).
         Without that, every layer would fit the accidents of the data, and add them to the stream.
         """
-        sums = divide(halves[..., self.order], self.unit)
-        whitened = solve_triangular(self.root, sums.mT, upper=True)
+        whitened = solve_triangular(
+            self.root, divide(halves[..., self.order], self.unit).mT, upper=True
+        )
         total, noise = whitened[0] + whitened[1], whitened[0] - whitened[1]
         trust = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
         change: Tensor = solve_triangular(self.root.T, total * trust[:, None], upper=False)
