@@ -43,6 +43,8 @@ class QuantLinear(torch.nn.Module):
     """8 if ``matmul`` rounds its inputs."""
     mixed_dtypes: ClassVar[bool] = False
     """``matmul`` takes float32, float16 and bfloat16 alike, whichever ``spec.dtype`` is."""
+    capturable: bool = False
+    """A CUDA graph can record this layer's calls: they never wait for the device."""
     interpreted: ClassVar[bool] = False
     """The kernels run in an interpreter, not on their hardware. Used only by name."""
     settings: ClassVar[tuple[str, ...]] = ()
@@ -52,6 +54,11 @@ class QuantLinear(torch.nn.Module):
     def decline(cls, spec: LayerSpec) -> str | None:
         """Why this backend cannot serve ``spec``, with the remedy; None to accept."""
         return None
+
+    @classmethod
+    def priority_for(cls, spec: LayerSpec) -> int:
+        """``priority``, for a backend that deserves a different one for some layers."""
+        return cls.priority
 
     def __init__(self, weight: QuantWeight, spec: LayerSpec) -> None:
         """Keep the canonical tensors as the buffers ``packed``, ``scales`` and ``zeros``.
@@ -86,6 +93,13 @@ class QuantLinear(torch.nn.Module):
 
         It saves ``Linear``'s checks and reshapes. Give new [..., out] with ``matmul``'s bits, or
         None to pass: always for a bad input, and if someone has replaced ``matmul``.
+        """
+        return None
+
+    def input_gradient(self, grad: Tensor) -> Tensor | None:
+        """Optional: ``grad @ W``. Contiguous [m, out] -> new [m, in], on ``matmul``'s terms.
+
+        None passes, and the core then unpacks the weight and multiplies in float32.
         """
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import pluggy
 
 from . import hookspecs
 from .errors import BackendError, describe
-from .interface import QuantLinear
+from .interface import LayerSpec, QuantLinear
 from .process import fork_safe
 
 Backend = type[QuantLinear]
@@ -60,7 +61,7 @@ def _scan(path: tuple[str, ...]) -> Discovery:
             found.failures[point.name] = (
                 f"the plugin {point.value} did not load ({describe(error)}); repair or uninstall it"
             )
-    ranked = sorted(found.backends.values(), key=lambda b: (-b.priority, b.name != "reference"))
+    ranked = _ranked({backend: backend.priority for backend in found.backends.values()})
     found.backends = {backend.name: backend for backend in ranked}
     return found
 
@@ -75,12 +76,24 @@ def _check(backend: object) -> None:
         raise TypeError(f"the `priority` of {backend.__name__} is not a number")
 
 
-def automatic() -> list[Backend]:
-    """The backends that are tried when none is named, best first."""
+def automatic(spec: LayerSpec | None = None) -> list[Backend]:
+    """The backends that are tried when none is named, for ``spec`` if it is given; best first."""
     found = discover()
     if not found.backends:
         raise _unknown("any backend", found)
-    return [b for b in found.backends.values() if b.priority >= 0 and not b.interpreted]
+    priorities = {b: _priority(b, spec) for b in found.backends.values() if not b.interpreted}
+    return [backend for backend in _ranked(priorities) if priorities[backend] >= 0]
+
+
+def _priority(backend: Backend, spec: LayerSpec | None) -> float:
+    try:
+        return backend.priority if spec is None else float(backend.priority_for(spec))
+    except Exception:  # first in line, so that its trial meets the same error and reports it
+        return math.inf
+
+
+def _ranked(priorities: dict[Backend, float]) -> list[Backend]:
+    return sorted(priorities, key=lambda b: (-priorities[b], b.name != "reference"))
 
 
 def find(backend: str | Backend) -> Backend:

@@ -52,7 +52,7 @@ class Selector:
     ) -> Choice:
         """The first backend that passes for ``spec`` and is not in ``failed``, or BackendError."""
         refusals = dict(failed or {})
-        for backend in self.named or registry.automatic():
+        for backend in self.named or registry.automatic(spec):
             label = registry.label(backend)
             if label in refusals:
                 continue
@@ -90,12 +90,28 @@ class Selector:
             try:
                 # Tensors made under inference_mode could not take part in a later backward pass.
                 with torch.inference_mode(False), torch.no_grad():
-                    return choice.backend(weight, spec), choice
+                    kernel = choice.backend(weight, spec)
             except Exception as error:
                 if trial.is_out_of_memory(error):
                     raise
                 why = f"failed to pack this weight: {describe(error)}"
                 failed = {**choice.refusals, registry.label(choice.backend): why}
+            else:
+                self._warn_if_slow(choice, spec, name)
+                return kernel, choice
+
+    def _warn_if_slow(self, choice: Choice, spec: LayerSpec, name: str) -> None:
+        """On an accelerator the reference is tens of times slower than the float layer."""
+        last_resort = choice.backend.name == "reference" and (choice.refusals or not self.named)
+        if last_resort and spec.device.type != "cpu" and self.first_failure(choice.backend):
+            reasons = "".join(f"\n  {label} {why}" for label, why in choice.refusals.items())
+            warnings.warn(
+                f"No fast backend takes {layer_name(name)} ({spec}), so it runs on the reference "
+                f"backend, far slower than in float.{reasons}\nMend one of these, or pass "
+                "backend='reference' to accept it. qbackends.report(model) lists such layers.",
+                QuantWarning,
+                stacklevel=2,
+            )
 
     def explain(self, choice: Choice) -> str:
         """Why ``choice`` was made, for the report."""

@@ -22,6 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def refusal(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
     """Why ``backend`` must not serve ``spec``: it declines, raises or is wrong. None if it may."""
     try:
+        float(backend.priority_for(spec))
         reason = backend.decline(spec)
         if reason is not None:
             return f"declined: {reason}"
@@ -56,10 +57,13 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])
         if fault is not None:
             return f"for {rows} rows, {fault}"
-    if backend.rows is not QuantLinear.rows:  # a tied embedding reads every token through it
-        index = torch.tensor([spec.out_features - 1, 0, spec.out_features // 2], device=spec.device)
-        if not torch.allclose(kernel.rows(index), weight.select(index).dequantize(), 1e-6, 0):
-            return "rows() does not give the weight's rows"
+    index = torch.tensor([spec.out_features - 1, 0, spec.out_features // 2], device=spec.device)
+    values = weight.select(index).dequantize()
+    # A tied embedding reads every token through it.
+    if backend.rows is not QuantLinear.rows and not kernel.rows(index).allclose(values, 1e-6, 0):
+        return "rows() does not give the weight's rows"
+    if not _differentiates_right(kernel, index, values):
+        return "input_gradient() does not give the gradient"
     # Saving and fallback go through unpack, so a wrong one would lose the weight for good.
     del weight  # for a large head, one more copy here would be the peak of a whole load
     unpacked = kernel.unpack().blocks()
@@ -69,6 +73,20 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         if not same and not torch.equal(ours.dequantize(), theirs.dequantize()):
             return "unpack() does not give back the weight"
     return None
+
+
+def _differentiates_right(kernel: QuantLinear, index: torch.Tensor, values: torch.Tensor) -> bool:
+    """The gradient of one output is that output's row, and ``values`` are the rows ``index``."""
+    spec = kernel.spec
+    if type(kernel).input_gradient is QuantLinear.input_gradient:
+        return True
+    outputs = torch.arange(spec.out_features, device=spec.device)
+    found = kernel.input_gradient((outputs == index[:, None]).to(spec.dtype))
+    if found is None:
+        return True
+    # 2**-7 leaves room for bfloat16, and for a float32 product that the user lets torch round.
+    alike = (found.shape, found.dtype) == (values.shape, spec.dtype)
+    return alike and found.float().allclose(values, 2**-7, 2**-7 * float(values.abs().mean()))
 
 
 def _fuses_right(kernel: QuantLinear, x: torch.Tensor) -> bool:

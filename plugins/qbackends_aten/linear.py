@@ -23,6 +23,7 @@ class AtenLinear(qbackends.QuantLinear):
 
     name = "aten"
     priority = 20
+    capturable = True
 
     @classmethod
     def decline(cls, spec: qbackends.LayerSpec) -> str | None:

@@ -18,7 +18,7 @@ class BitsAndBytesLinear(qbackends.QuantLinear):
     """Holds ``codes`` in bitsandbytes' layout, with ``absmax``, its form of the scales."""
 
     name = "bitsandbytes"
-    # Only by name: LLM.int8() is less accurate than the reference on the same weights, and a
+    # Mostly by name: LLM.int8() is less accurate than the reference on the same weights, and a
     # row's result moves with the outliers of the other rows in its batch.
     priority = -1
     activation_bits = 8
@@ -43,6 +43,16 @@ class BitsAndBytesLinear(qbackends.QuantLinear):
         if not scheme.codebook and spec.in_features > int8.MAX_INPUTS:
             return f"its int32 sums can overflow past {int8.MAX_INPUTS} inputs; use another backend"
         return library.problem(spec.device)
+
+    @classmethod
+    def priority_for(cls, spec: qbackends.LayerSpec) -> int:
+        # Its 4-bit kernels round no input, and on CUDA only Triton's are a match for them.
+        return 50 if spec.scheme.codebook and spec.device.type == "cuda" else cls.priority
+
+    @property
+    def capturable(self) -> bool:  # type: ignore[override]
+        """LLM.int8() reads its outliers back to the host."""
+        return self.spec.scheme.codebook is not None
 
     def __init__(self, weight: qbackends.QuantWeight, spec: qbackends.LayerSpec) -> None:
         super().__init__(weight, spec)
@@ -72,6 +82,11 @@ class BitsAndBytesLinear(qbackends.QuantLinear):
         if self.spec.scheme.codebook:
             return codebook.matmul(x, tensors["codes"], tensors["scales"], self.spec.scheme)
         return int8.matmul(x, tensors["codes"], tensors["absmax"], self.threshold)
+
+    def input_gradient(self, grad: Tensor) -> Tensor | None:
+        if grad.is_cpu or not self.spec.scheme.codebook:
+            return None
+        return codebook.input_gradient(grad, self.codes, self.scales, self.spec)
 
     @classmethod
     def describe(cls) -> str:

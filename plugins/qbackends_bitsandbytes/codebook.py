@@ -49,5 +49,15 @@ def matmul(x: Tensor, codes: Tensor, scales: Tensor, scheme: qbackends.Scheme) -
     return result if inputs is x else result.to(x.dtype)
 
 
+def input_gradient(
+    grad: Tensor, codes: Tensor, scales: Tensor, spec: qbackends.LayerSpec
+) -> Tensor:
+    """[m, out] -> [m, in], through the whole weight in floats, as bitsandbytes' own layer does."""
+    grid, shape = (spec.scheme.group_size, spec.scheme.codebook), (len(codes), 2 * codes.shape[1])
+    dequantize = ops().dequantize_4bit.default
+    values: Tensor = dequantize(codes.view(-1, 1), scales.view(-1), *grid, shape, grad.dtype)
+    return grad @ values[:, : spec.in_features]
+
+
 def _swap_nibbles(data: Tensor) -> Tensor:
     return (data << 4).bitwise_or_(data >> 4)

@@ -13,6 +13,7 @@ class ReferenceLinear(qbackends.QuantLinear):
 
     name = "reference"
     mixed_dtypes = True
+    capturable = True
 
     def matmul(self, x: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -22,6 +22,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import qbackends
+
 from . import launcher, tiles
 from .layout import Layout
 from .tiles import CARDS, Card, Variant
@@ -29,7 +31,9 @@ from .tiles import CARDS, Card, Variant
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # A group size shapes the code through the width of a plane and how many planes share a scale.
 # Larger groups differ from 256 only in a divisor, as 48 does from 16, and 96 from 32.
-_GROUPS = (16, 32, 64, 128, 256, 0)
+# Every group that is no multiple of 16 is like 24, and every code book like NF4.
+_GROUPS = (16, 32, 64, 128, 256, 0, 24)
+_LEVELS = qbackends.Scheme.parse("nf4").levels or ()
 _OUTPUTS = (1, 1 << 20)  # too few to fill any card, and enough for all
 
 _TENSOR_CORE = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
@@ -80,15 +84,29 @@ def faults(variant: Variant, card: Card, binary: Binary) -> list[str]:
         found.append(f"needs {binary.shared} bytes of shared memory, of {card.shared}")
     if binary.spilled:
         found.append(f"spills {binary.spilled} bytes")
-    if variant.kernel == "mma" and not _TENSOR_CORE.search(binary.code):
+    if variant.kernel in ("mma", "skinny") and not _TENSOR_CORE.search(binary.code):
         found.append("uses no tensor cores")
-    if variant.kernel != "reduce" and not _WIDE_LOAD.search(binary.code):
+    if variant.kernel == "skinny" and _shuffles_operands(binary.code):
+        found.append("moves its operands between threads")
+    if _streams(variant) and not _WIDE_LOAD.search(binary.code):
         found.append("has no 16-byte load")
-    if variant.kernel == "dequantize" and not _WIDE_STORE.search(binary.code):
+    if _streams(variant) and variant.kernel == "dequantize" and not _WIDE_STORE.search(binary.code):
         found.append("has no 16-byte store")
-    if _ATOMIC.search(binary.code):
+    if variant.kernel != "gather" and _ATOMIC.search(binary.code):  # AMD's assertions use them
         found.append("uses atomics, so its results would not repeat")
     return found
+
+
+def _streams(variant: Variant) -> bool:
+    """Whether a thread takes 16 bytes of codes at a time, as the memory's full speed needs."""
+    if variant.layout is None or variant.layout.ragged or variant.kernel == "gather":
+        return False
+    return variant.kernel != "skinny" or variant.layout.plane == 32
+
+
+def _shuffles_operands(ptx: str) -> bool:
+    """Only the sum over the warps, which follows the last product, may exchange values."""
+    return bool(re.search(r"shfl\.sync|st\.shared|stmatrix", ptx.rpartition("mma.sync")[0]))
 
 
 def chosen(card: Card, full: bool) -> list[Variant]:
@@ -96,12 +114,10 @@ def chosen(card: Card, full: bool) -> list[Variant]:
     if not full:
         usual = tiles.variants(card, Layout(4, 128), torch.float16, _OUTPUTS[1])
         return list({variant.kernel: variant for variant in reversed(usual)}.values())[::-1]
-    kinds = itertools.product((4, 8, 2), _GROUPS, (False, True), _DTYPES, _OUTPUTS)
-    found = (
-        variant
-        for bits, group, fine, dtype, n in kinds
-        for variant in tiles.variants(card, Layout(bits, group, fine), dtype, n)
-    )
+    layouts = [Layout(*kind) for kind in itertools.product((4, 8, 3, 2), _GROUPS, (False, True))]
+    layouts += [Layout(4, group, levels=_LEVELS) for group in _GROUPS]
+    kinds = itertools.product(layouts, _DTYPES, _OUTPUTS)
+    found = (variant for kind in kinds for variant in tiles.variants(card, *kind))
     return list(dict.fromkeys(found))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,12 @@ from triton.compiler import ASTSource
 from . import kernels
 from .tiles import Variant
 
-Kernel = Callable[..., None]
-"""Takes the grid's two sizes, then the run-time arguments: tensors, None and integers."""
+Kernel = Callable[[int, int, Sequence[Tensor | None], Sequence[int]], None]
+"""Takes the grid's two sizes, then the run-time arguments: the tensors, and the integers."""
 
 _FLOATS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
-_POINTERS = {"codes": "*i16", "grids": "*i32", "fine": "*u8", "partials": "*fp32"}
+_POINTERS = {"codes": "*i16", "grids": "*i32", "fine": "*u8", "index": "*i64"}
+_POINTERS |= dict.fromkeys(("levels", "partials", "rows"), "*fp32")
 _MOST_REGISTERS = 255
 _INTERPRETER_LOCK = threading.Lock()  # the interpreter keeps its program id in a global
 
@@ -44,12 +45,20 @@ def build(variant: Variant, target: GPUTarget, spills: Callable[[Any], int]) -> 
     aligned = {
         (position,): [["tt.divisibility", 16]]
         for position, name in enumerate(function.arg_names)
-        if name in types or name == "k"
+        if name in ("k", "columns") or (name in types and name != "index")
     }
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    options = {
+        "num_warps": variant.warps,
+        "num_stages": max(1, variant.stages),
+        "enable_fp_fusion": True,
+    }
+    if variant.registers:
+        options["maxnreg"] = variant.registers
+    if variant.kernel == "gather":  # only a debug build keeps its assertion
+        options |= {"debug": True, "sanitize_overflow": False}
     source = ASTSource(function, signature, constants, aligned)
     compiled = triton.compile(source, target, options)
-    if target.backend == "cuda" and spills(compiled):
+    if target.backend == "cuda" and not variant.registers and spills(compiled):
         # ptxas spills a little where that fits one more program on a multiprocessor. A stated
         # limit stops it, but makes kernels that did not spill take far more registers.
         compiled = triton.compile(source, target, options | {"maxnreg": _MOST_REGISTERS})
@@ -67,11 +76,15 @@ def load(variant: Variant, index: int | None) -> Kernel:
     stream = driver.get_current_stream
     constants = tuple(compiled.src.constants.values())
 
-    def kernel(tiles: int, splits: int, *arguments: Tensor | int | None) -> None:
+    def kernel(
+        tiles: int, splits: int, tensors: Sequence[Tensor | None], sizes: Sequence[int]
+    ) -> None:
         # Given a tensor instead of its address, Triton would ask the driver about it.
-        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
-        handles = stream(index), compiled.function, compiled.packed_metadata
-        run(tiles, splits, 1, *handles, None, None, None, *values, *constants)  # None: no hooks
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        run(
+            tiles, splits, 1, stream(index), compiled.function, compiled.packed_metadata,
+            None, None, None, *addresses, *sizes, *constants,  # None: no hooks
+        )  # fmt: skip
 
     return kernel
 
@@ -85,8 +98,10 @@ def _interpreted(variant: Variant) -> Kernel:
     function = getattr(kernels, variant.kernel)
     constants = _constants(variant, ptx=False)
 
-    def kernel(tiles: int, splits: int, *arguments: Tensor | int | None) -> None:
-        named = dict(zip(function.arg_names, arguments, strict=False))
+    def kernel(
+        tiles: int, splits: int, tensors: Sequence[Tensor | None], sizes: Sequence[int]
+    ) -> None:
+        named = dict(zip(function.arg_names, (*tensors, *sizes), strict=False))
         if "steps" in named:  # Triton 3.6 cannot loop to a run-time bound under numpy 2.4
             named["steps"] = tl.constexpr(named["steps"])
         with _INTERPRETER_LOCK, np.errstate(all="ignore"):  # a GPU makes inf and NaN quietly
@@ -95,7 +110,7 @@ def _interpreted(variant: Variant) -> Kernel:
     return kernel
 
 
-def _constants(variant: Variant, ptx: bool) -> dict[str, int]:
+def _constants(variant: Variant, ptx: bool) -> dict[str, int | str]:
     known = variant.constants(ptx)
     names = getattr(kernels, variant.kernel).arg_names
     return {name: known[name] for name in names if name in known}

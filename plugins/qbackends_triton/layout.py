@@ -1,9 +1,11 @@
 """The one packed layout that all the kernels read, and its inverse.
 
-A row is cut into *chunks*, and a chunk into ``16 / bits`` *planes* of consecutive inputs.
+A row is cut into *chunks*, and a chunk into ``16 // bits`` *planes* of consecutive inputs.
 Element ``i`` of a chunk is an int16 that holds code ``i`` of every plane, the first plane lowest.
 So one mask on a tile of elements yields a matrix of consecutive inputs, each already in the
 register where the product needs it: no kernel moves a code between threads.
+
+Exported programs hold these tensors, so a scheme's layout can never change.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from torch.nn.functional import pad
 
 import qbackends
 
-_BLOCK_CODES = 1 << 22  # the most codes that are held unpacked at once
+_BLOCK_CODES = 1 << 24  # the most codes that are held unpacked at once
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -29,18 +31,21 @@ class Layout:
     """What the kernels know of a weight at compile time. It does not depend on the shape.
 
     Attributes:
-        group: inputs that share a scale, a multiple of 16; or 0 for a whole row.
+        group: inputs that share a scale, or 0 for a whole row.
         fine: the scales need all of float32, so their lowest bytes are stored apart.
+        levels: the code book, or nothing for an integer scheme.
     """
 
     bits: int
     group: int
     fine: bool = False
+    levels: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, spec: qbackends.LayerSpec, fine: bool = False) -> Layout:
         scheme, width = spec.scheme, spec.in_features
-        return cls(scheme.bits, scheme.group_width(width) * (scheme.groups(width) > 1), fine)
+        group = scheme.group_width(width) * (scheme.groups(width) > 1)
+        return cls(scheme.bits, group, fine, scheme.levels or ())
 
     @property
     def planes(self) -> int:
@@ -48,12 +53,19 @@ class Layout:
 
     @property
     def plane(self) -> int:
-        """The inputs in a plane. A plane never straddles two groups."""
-        return 16 if self.group % 32 else 32
+        """The inputs in a plane."""
+        return 16 if self.group % 32 == 16 else 32
+
+    @property
+    def ragged(self) -> bool:
+        """Whether a plane can straddle two groups. Only the dequantizing kernels allow that."""
+        return self.group % 16 != 0
 
     @property
     def runs(self) -> int:
         """The scales to load for a chunk: it is this many equal runs, each within one group."""
+        if self.ragged:
+            return self.planes
         return self.planes // math.gcd(self.group // self.plane, self.planes)
 
     @property
@@ -77,16 +89,21 @@ def pack_codes(weight: qbackends.QuantWeight, layout: Layout) -> Tensor:
 
 def unpack_codes(packed: Tensor, layout: Layout, width: int) -> Tensor:
     """The inverse of ``pack_codes``: the canonical int32 [out, words]."""
-    outputs = packed.shape[1]
-    stream = packed.new_empty((outputs, 2 * ceil_div(width * layout.bits, 32)))
-    shifts = range(0, 16, layout.bits)
+    outputs, bits = packed.shape[1], layout.bits
+    stream = packed.new_empty((outputs, 4 * ceil_div(width * bits, 32)), dtype=torch.uint8)
     for rows in _blocks(outputs, width):
         block = packed[:, rows].transpose(0, 1)
-        codes = torch.stack([(block >> shift) & (1 << layout.bits) - 1 for shift in shifts], 2)
-        codes = codes.flatten(1).unflatten(1, (-1, layout.planes))[:, : stream.shape[1]]
-        stream[rows] = codes[:, :, 0]
-        for field in range(1, layout.planes):
-            stream[rows] |= codes[:, :, field] << shifts[field]
+        planes = [(block >> plane * bits).byte() for plane in range(layout.planes)]
+        codes = (torch.stack(planes, 2).flatten(1) & (1 << bits) - 1)[:, :width]
+        # Eight codes fill `bits` bytes of the stream.
+        eights = pad(codes, (0, -width % 32)).unflatten(1, (-1, 8))
+        parts = eights.new_zeros((*eights.shape[:2], bits))
+        for position, code in enumerate(eights.unbind(2)):
+            byte, shift = divmod(position * bits, 8)
+            parts[..., byte] |= code << shift
+            if shift + bits > 8:
+                parts[..., byte + 1] |= code >> 8 - shift
+        stream[rows] = parts.flatten(1)[:, : stream.shape[1]]
     return stream.view(torch.int32)
 
 
@@ -95,20 +112,26 @@ def pack_grids(weight: qbackends.QuantWeight) -> tuple[Tensor, Tensor | None]:
 
     One word serves a group because the GPU copies nothing narrower asynchronously. The byte
     is free in a scale that came from 16 bits. If any is not, they all follow as uint8.
+    A code book has no zero point, so its scales stay whole.
     """
     words = _transposed(weight.scales.float()).view(torch.int32)
+    if weight.scheme.codebook:
+        return words, None
     lowest = (words & 0xFF).to(torch.uint8)
     words &= -0x100
     words |= 1 << weight.scheme.bits - 1 if weight.zeros is None else weight.zeros.T
     return words, lowest if bool(lowest.any()) else None
 
 
-def unpack_grids(grids: Tensor, fine: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The inverse of ``pack_grids``: float32 scales and uint8 zero points, both [out, groups]."""
-    words = grids & -0x100
+def unpack_grids(
+    grids: Tensor, fine: Tensor | None, scheme: qbackends.Scheme
+) -> tuple[Tensor, Tensor | None]:
+    """The inverse of ``pack_grids``: float32 scales, and any uint8 zero points; [out, groups]."""
+    words = grids if scheme.codebook else grids & -0x100
     if fine is not None:
         words |= fine
-    return _transposed(words).view(torch.float32), _transposed((grids & 0xFF).to(torch.uint8))
+    zeros = None if scheme.symmetric else _transposed((grids & 0xFF).to(torch.uint8))
+    return _transposed(words).view(torch.float32), zeros
 
 
 def _transposed(matrix: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +17,7 @@ import qbackends
 
 from . import layout, tiles, toolchain
 from .layout import Layout
-from .product import Product, prepared
+from .product import Key, Weight, prepared
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_FEATURES = 1 << 30  # an index along one dimension is an int32, and may pass the end
@@ -30,10 +31,12 @@ class _Interpreting:
 
 
 class TritonLinear(qbackends.QuantLinear):
-    """Multiplies straight from 2, 4 and 8-bit codes on NVIDIA and AMD GPUs."""
+    """Multiplies straight from the packed codes, on NVIDIA and AMD GPUs."""
 
     name = "triton"
     priority = 100
+    mixed_dtypes = True
+    capturable = True
     interpreted: ClassVar[Any] = _Interpreting()
     settings = ("card", "scratch_mib")
     card: ClassVar[str] = ""
@@ -58,33 +61,51 @@ class TritonLinear(qbackends.QuantLinear):
         self.register_buffer("codes", layout.pack_codes(weight, Layout.of(spec)))
         self.register_buffer("grids", grids)
         self.register_buffer("fine", fine)
+        if spec.scheme.levels:
+            self.register_buffer(
+                "levels", grids.new_tensor(spec.scheme.levels, dtype=torch.float32)
+            )
         self.scales = weight.scales.new_zeros(1)  # only the dtype, for unpack
-        self._product()  # compiles every kernel now, so that no request waits
+        prepared(self.key, spec.dtype)  # compiles every kernel now, so that no request waits
+
+    @cached_property
+    def key(self) -> Key:
+        """Names this layer's product. Construction sets it, but an exported program may lack it."""
+        spec = self.spec
+        layer = str(spec.scheme), spec.in_features, spec.out_features, str(spec.device)
+        return *layer, self.fine is not None, self.card, self.scratch_mib
 
     def unpack(self) -> qbackends.QuantWeight:
-        return self._canonical(self.codes, self.grids, self.fine)
+        scheme, width = self.spec.scheme, self.spec.in_features
+        packed = layout.unpack_codes(self.codes, Layout.of(self.spec), width)
+        scales, zeros = layout.unpack_grids(self.grids, self.fine, scheme)
+        return qbackends.QuantWeight(scheme, width, packed, scales.to(self.scales.dtype), zeros)
 
     def rows(self, index: Tensor) -> Tensor:
-        codes, grids = self.codes.index_select(1, index), self.grids.index_select(1, index)
-        fine = None if self.fine is None else self.fine.index_select(1, index)
-        return self._canonical(codes, grids, fine).dequantize()
+        return prepared(self.key, self.spec.dtype).rows(index, self._weight())
 
     def matmul(self, x: Tensor) -> Tensor:
+        if (y := self._multiply(x)) is None:
+            raise qbackends.InputError(
+                f"The triton backend needs [rows, {self.spec.in_features}] in float16, bfloat16 or "
+                f"float32 on {self.spec.device}, not {x.dtype} {list(x.shape)} on {x.device}."
+            )
+        return y
+
+    def shortcut(self, x: Tensor) -> Tensor | None:
+        # Whoever replaces `matmul`, in a subclass or on a layer, expects it to be called.
+        return self._multiply(x) if getattr(self.matmul, "__func__", None) is _MATMUL else None
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        return prepared(self.key, grad.dtype).input_gradient(grad, self._weight())
+
+    def _multiply(self, x: Tensor) -> Tensor | None:
+        dtype = x.dtype
+        return prepared(self.key, dtype).multiply(x, self._weight()) if dtype in _DTYPES else None
+
+    def _weight(self) -> Weight:
         tensors: Any = self._buffers  # a module's attributes are slow to read
-        return self._product()(x, tensors["codes"], tensors["grids"], tensors["fine"])
-
-    def _product(self) -> Product:
-        return prepared(self.spec, self._buffers["fine"] is not None, self.card, self.scratch_mib)
-
-    def _canonical(
-        self, codes: Tensor, grids: Tensor, fine: Tensor | None
-    ) -> qbackends.QuantWeight:
-        scheme, width = self.spec.scheme, self.spec.in_features
-        packed = layout.unpack_codes(codes, Layout.of(self.spec), width)
-        scales, zeros = layout.unpack_grids(grids, fine)
-        return qbackends.QuantWeight(
-            scheme, width, packed, scales.to(self.scales.dtype), None if scheme.symmetric else zeros
-        )
+        return tensors["codes"], tensors["grids"], tensors["fine"], tensors.get("levels")
 
     @classmethod
     def describe(cls) -> str:
@@ -121,6 +142,9 @@ class TritonLinear(qbackends.QuantLinear):
                 )
 
 
+_MATMUL = TritonLinear.matmul
+
+
 def _device_problem(device: torch.device) -> str | None:
     interpreting = toolchain.interpreting()
     if interpreting and device.type != "cpu":
@@ -143,10 +167,6 @@ def _device_problem(device: torch.device) -> str | None:
 
 
 def _layer_problem(spec: qbackends.LayerSpec) -> str | None:
-    if spec.scheme.codebook or spec.scheme.bits == 3:
-        return f"it has no kernel for {spec.scheme}; use int4, int8 or int2"
-    if Layout.of(spec).group % 16:
-        return f"its groups are multiples of 16, not {spec.scheme.group_size}; use 32, 64 or 128"
     if spec.dtype not in _DTYPES:
         return f"it has no kernel for {spec.dtype}; use float16, bfloat16 or float32"
     if spec.out_features < 1 or max(spec.in_features, spec.out_features) > _MOST_FEATURES:

@@ -32,6 +32,10 @@ class Card:
         return self.target.startswith("sm_")
 
     @property
+    def amd(self) -> bool:
+        return self.target.startswith("gfx")
+
+    @property
     def tensor_cores(self) -> bool:
         """Whether ``tl.dot`` uses them. On a V100 or a T4 it does not, and it spills."""
         return not self.nvidia or int(self.target[3:]) >= 80
@@ -77,26 +81,32 @@ class Variant:
     rows: int = 1
     chunks: int = 1
     stages: int = 1
+    registers: int = 0
+    scaled: bool = False
 
-    def constants(self, ptx: bool) -> dict[str, int]:
+    def constants(self, ptx: bool) -> dict[str, int | str]:
         """The values of compile-time arguments, by name. A kernel takes those that it names."""
-        constants = {
+        constants: dict[str, int | str] = {
             "ROWS": self.rows,
             "OUTPUTS": self.outputs,
             "CHUNKS": self.chunks,
             "STAGES": self.stages,
             "SPLITS": MAX_SPLITS,
             "PTX": ptx,
+            "SCALED": self.scaled,
         }
         if layout := self.layout:
             constants |= {"BITS": layout.bits, "GROUP": layout.group, "FINE": layout.fine}
             constants |= {"PLANE": layout.plane, "SHARE": layout.planes // layout.runs}
+            levels = torch.tensor(layout.levels, dtype=self.dtype, device="cpu")
+            constants["BOOK"] = bytes(levels.view(torch.uint8).tolist()).hex()
         return constants
 
     def __str__(self) -> str:
         text = f"{self.kernel} {str(self.dtype).removeprefix('torch.')}"
         if layout := self.layout:
-            text += f" int{layout.bits}-{f'g{layout.group}' if layout.group else 'row'}"
+            text += " codebook" if layout.levels else f" int{layout.bits}"
+            text += f"-g{layout.group}" if layout.group else "-row"
             text += " float32-scales" * layout.fine
         return f"{text} {self.rows}x{self.outputs}, {self.warps} warps"
 
@@ -117,14 +127,19 @@ def fused_rows(card: Card, layout: Layout, dtype: torch.dtype) -> int:
     Dequantizing first moves nine times the bytes of an int4 weight. Up to here the fused kernels
     pass over the codes at most four times with tensor cores, and six times without.
     """
-    if card.tensor_cores:
+    if layout.ragged:
+        return 0
+    if _has_mma(card, layout, dtype):
         return min(128, 4 * _mma_rows(layout, dtype))
     return 6 * _gemv_rows(layout, dtype)
 
 
 def fused(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int) -> Variant:
     """The kernel for ``m`` rows, up to ``fused_rows``, and ``n`` outputs."""
-    if m == 1 or not card.tensor_cores:
+    tensor_cores = _has_mma(card, layout, dtype)
+    if tensor_cores and m <= 16 and dtype != torch.float32 and not card.amd:
+        variant = _skinny(card, layout, dtype, 8 if m <= 8 else 16, n)
+    elif m <= 4 or not tensor_cores:
         variant = _gemv(card, layout, dtype, min(m if m <= 2 else 4, _gemv_rows(layout, dtype)), n)
     else:
         rows = 16 if m <= 16 else 32 if m <= 32 else 64
@@ -133,9 +148,12 @@ def fused(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int) -> Var
 
 
 def dequantizer(card: Card, layout: Layout, dtype: torch.dtype, n: int) -> Variant:
-    return _widened(
-        card, Variant("dequantize", dtype, layout, _THREADS // card.warp, outputs=128), n
-    )
+    outputs = 16 if layout.ragged else 128  # a ragged layout holds a scale for each weight
+    return _widened(card, Variant("dequantize", dtype, layout, _THREADS // card.warp, outputs), n)
+
+
+def gatherer(card: Card, layout: Layout, n: int) -> Variant:
+    return _widened(card, Variant("gather", torch.float32, layout, 128 // card.warp, outputs=8), n)
 
 
 def reducer(card: Card, dtype: torch.dtype, n: int) -> Variant:
@@ -148,7 +166,8 @@ def variants(card: Card, layout: Layout, dtype: torch.dtype, n: int) -> list[Var
     """Every kernel that a layer with ``n`` outputs can need, whatever lengths arrive."""
     rows = range(1, fused_rows(card, layout, dtype) + 1)
     products = dict.fromkeys(fused(card, layout, dtype, m, n) for m in rows)
-    return [*products, reducer(card, dtype, n), dequantizer(card, layout, dtype, n)]
+    others = reducer(card, dtype, n), dequantizer(card, layout, dtype, n), gatherer(card, layout, n)
+    return [*products, *others]
 
 
 def launch(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int, k: int) -> Launch:
@@ -156,14 +175,11 @@ def launch(card: Card, layout: Layout, dtype: torch.dtype, m: int, n: int, k: in
     variant = fused(card, layout, dtype, m, n)
     tiles = ceil_div(m, variant.rows) * ceil_div(n, variant.outputs)
     steps = ceil_div(k, layout.chunk * variant.chunks)
-    if variant.kernel == "gemv":
-        # Its programs split K among their own threads, so it pays for a second launch only
-        # where half the card would be idle.
-        splits = 1 if 2 * tiles > card.processors else min(2 * card.processors // tiles, steps // 2)
-    else:
-        # As many as are resident at once, and with enough steps each to fill the pipeline.
-        resident = 4 if variant.rows == 16 else 2
-        splits = min(resident * card.processors // tiles, steps // 4)
+    if variant.kernel != "mma":  # these split K among their own threads, and need one launch
+        return Launch(variant, tiles, 1, steps)
+    # As many as are resident at once, and with enough steps each to fill the pipeline.
+    resident = 4 if variant.rows == 16 else 2
+    splits = min(resident * card.processors // tiles, steps // 4)
     each = ceil_div(steps, max(1, min(splits, MAX_SPLITS)))
     return Launch(variant, tiles, ceil_div(steps, each), each)
 
@@ -176,6 +192,22 @@ def block_outputs(n: int, k: int, dtype: torch.dtype, scratch: int) -> int:
     unit = min(256, 1 << most.bit_length() - 1)  # whole tiles of the vendor's matmul
     blocks = ceil_div(n, most // unit * unit)
     return ceil_div(n, blocks * unit) * unit
+
+
+def block_chunks(n: int, k: int, layout: Layout, dtype: torch.dtype, scratch: int) -> int:
+    """The chunks of every output to dequantize at once for a gradient, on the same terms."""
+    chunks, most = ceil_div(k, layout.chunk), max(1, scratch // (n * layout.chunk * dtype.itemsize))
+    return ceil_div(chunks, ceil_div(chunks, most))
+
+
+def _has_mma(card: Card, layout: Layout, dtype: torch.dtype) -> bool:
+    """Whether tensor cores serve. A code book needs NVIDIA's, and has only 16 bits on them."""
+    return card.tensor_cores and not (layout.levels and (card.amd or dtype == torch.float32))
+
+
+def _skinny(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
+    warps = 8 if ceil_div(n, 16) <= 2 * card.processors else 4
+    return Variant("skinny", dtype, layout, warps, 16, rows, chunks=warps)
 
 
 def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:

@@ -22,7 +22,7 @@ from ..process import fork_safe
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
-from . import floats, layouts, lazy, ops, rewrite, ties
+from . import floats, lazy, ops, rewrite, ties
 from .eager import any_autocast, is_plain, is_traced, is_transformed
 from .holder import Holder
 
@@ -134,10 +134,16 @@ class Linear(Holder):
             bias = self._parameters["bias"]  # far quicker than Module.__getattr__
         except KeyError:
             bias = self.bias
-        if is_plain(input) and self._buffers["perm"] is None:
+        if is_plain(input):
             kernel: Any = self._modules["kernel"]
+            perm, y = self._buffers["perm"], None
             try:
-                y: Tensor | None = kernel.shortcut(input)
+                if perm is None:
+                    y = kernel.shortcut(input)
+                elif type(kernel).shortcut is not QuantLinear.shortcut and (
+                    input.shape[-1] == self.in_features
+                ):
+                    y = kernel.shortcut(input.index_select(-1, perm))
             except Exception:  # the long way tells a bad input from a failed backend
                 y = None
             if y is not None:
@@ -165,7 +171,7 @@ class Linear(Holder):
         perm = self._buffers["perm"]
         x = x.contiguous() if perm is None else x.index_select(1, perm)
         if is_traced(x):
-            y = ops.for_graph(x)(x, layouts.tensors_of(kernel), kernel.layout_for_ops)
+            y = ops.in_graph("matmul", kernel, x)
         elif is_transformed():
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
@@ -189,9 +195,7 @@ class Linear(Holder):
             )
         index = ids.reshape(-1)
         if is_traced(index):
-            rows: Tensor = torch.ops.qbackends.rows(
-                index, layouts.tensors_of(kernel), kernel.layout_for_ops
-            )
+            rows = ops.in_graph("rows", kernel, index)
         else:
             try:
                 rows = ops.lookup(kernel, index)
@@ -273,7 +277,11 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return ops.input_gradient(grads[0], ctx.kernel.unpack()), None, None
+        grad, kernel = grads[0], ctx.kernel
+        # A kernel's gradient cannot be differentiated again, nor traced.
+        if (grad.requires_grad and torch.is_grad_enabled()) or is_transformed() or is_traced(grad):
+            return ops.dense_gradient(grad, kernel.unpack()), None, None
+        return ops.input_gradient(kernel, grad), None, None
 
 
 ForkingPickler.register(Linear, Linear._reduce_for_worker)

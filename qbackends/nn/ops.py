@@ -6,6 +6,8 @@ An operator takes a kernel apart, as ``layouts`` describes.
 from __future__ import annotations
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from .. import trial
 from ..errors import InputError, QuantWarning, describe
 from ..interface import QuantLinear
 from ..weight import QuantWeight
-from .layouts import restore, spec_of
+from .eager import any_autocast
+from .layouts import restore, spec_of, tensors_of
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)  # torch 2.6 cannot tell
 
@@ -27,8 +30,8 @@ def dense_matmul(x: Tensor, weight: QuantWeight) -> Tensor:
     return torch.cat(parts, dim=1).to(x.dtype)
 
 
-def input_gradient(grad: Tensor, weight: QuantWeight) -> Tensor:
-    """``grad @ W``, a block of rows at a time."""
+def dense_gradient(grad: Tensor, weight: QuantWeight) -> Tensor:
+    """``grad @ W`` in plain torch, a block of rows at a time."""
     wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
     total = wide.new_zeros(grad.shape[0], weight.in_features)
     for rows, block in weight.blocks():
@@ -41,14 +44,52 @@ def product(kernel: QuantLinear, x: Tensor) -> Tensor:
     spec = kernel.spec
     if not x.shape[0]:
         return x.new_empty(0, spec.out_features)
-    if x.dtype is spec.dtype:
+    if _takes(kernel, x.dtype):
         return kernel.matmul(x)
     if torch.float64 not in (x.dtype, spec.dtype):
-        if kernel.mixed_dtypes:
-            return kernel.matmul(x)
         if spec.dtype is torch.float32:
             return kernel.matmul(x.float()).to(x.dtype)
+        warnings.warn(
+            f"The backend {kernel.name!r} takes only this model's {spec.dtype}, so plain torch "
+            f"multiplies {x.dtype} inputs, slowly. Convert the model with .to({x.dtype}), or "
+            f"autocast to {spec.dtype}.",
+            QuantWarning,
+            stacklevel=2,
+        )
     return dense_matmul(x, kernel.unpack())
+
+
+def input_gradient(kernel: QuantLinear, grad: Tensor) -> Tensor:
+    """``grad @ W`` for [m, out] of any float dtype, by the kernel itself if it can."""
+    found = None
+    if grad.shape[0] and _takes(kernel, grad.dtype):
+        try:
+            with _no_autocast(grad):
+                found = kernel.input_gradient(grad.contiguous())
+        except Exception as error:
+            _report(kernel, error, "in a backward pass")
+    return dense_gradient(grad, kernel.unpack()) if found is None else found
+
+
+def _takes(kernel: QuantLinear, dtype: torch.dtype) -> bool:
+    own = kernel.spec.dtype
+    return dtype is own or (kernel.mixed_dtypes and torch.float64 not in (dtype, own))
+
+
+def _no_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(x.device.type, enabled=False) if any_autocast() else nullcontext()
+
+
+def _report(kernel: QuantLinear, error: Exception, where: str) -> None:
+    """Say that plain torch must answer for ``kernel``, in a call that cannot move its layer."""
+    if trial.is_out_of_memory(error):
+        raise error
+    warnings.warn(
+        f"The backend {kernel.name!r} failed {where} ({describe(error)}), so plain torch answers, "
+        "slowly. Apply another backend, and compile again if the model is compiled.",
+        QuantWarning,
+        stacklevel=3,
+    )
 
 
 def lookup(kernel: QuantLinear, index: Tensor) -> Tensor:
@@ -57,9 +98,9 @@ def lookup(kernel: QuantLinear, index: Tensor) -> Tensor:
     if not index.shape[0]:
         return torch.empty(0, spec.in_features, dtype=torch.float32, device=spec.device)
     # Reading the bounds would stall a GPU on every token; there, indexing asserts as it does in
-    # nn.Embedding, provided that a negative id cannot wrap round.
+    # nn.Embedding, provided that a negative id cannot wrap round: so it loses its sign bit.
     if not index.is_cpu:
-        return kernel.rows(index.long().where(index >= 0, spec.out_features))
+        return kernel.rows(index.long() & (1 << 63) - 1)
     low, high = (int(bound) for bound in index.aminmax())
     if low < 0 or high >= spec.out_features:
         raise IdError(
@@ -73,35 +114,27 @@ class IdError(InputError, IndexError):
     """An id lies outside an embedding."""
 
 
-def for_graph(x: Tensor) -> Any:
-    """The operator that multiplies ``x``. Autograd's Python would be a quarter of a compiled step.
-
-    Only ``torch.compile`` may leave it out: it alone traces again when gradients are wanted.
-    """
+def in_graph(name: str, kernel: Any, x: Tensor) -> Tensor:
+    """Call the operator ``name``, or its twin that CUDA graphs leave out if ``kernel`` needs it."""
+    # Autograd's Python would be a quarter of a compiled step. Only torch.compile may go without
+    # it: it alone traces again when gradients are wanted.
     compiled = torch.compiler.is_dynamo_compiling() and not _is_exporting()
-    if compiled and not torch.is_grad_enabled():
-        return torch.ops.qbackends.matmul_no_grad
-    return torch.ops.qbackends.matmul
+    if name == "matmul" and compiled and not torch.is_grad_enabled():
+        name = "matmul_no_grad"
+    if kernel.spec.device.type == "cuda" and not kernel.capturable:
+        name += _UNCAPTURED
+    y: Tensor = getattr(torch.ops.qbackends, name)(x, tensors_of(kernel), kernel.layout_for_ops)
+    return y
 
 
 def _matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
     kernel = restore(layout, tensors)
     try:
-        if torch._C._is_any_autocast_enabled():
-            with torch.autocast(x.device.type, enabled=False):
-                return product(kernel, x.contiguous()).contiguous()
-        return product(kernel, x.contiguous()).contiguous()
+        with _no_autocast(x):
+            return product(kernel, x.contiguous()).contiguous()
     except Exception as error:
-        if trial.is_out_of_memory(error):
-            raise
-        y = dense_matmul(x, kernel.unpack())
-        warnings.warn(
-            f"The backend {kernel.name!r} failed in a compiled graph ({describe(error)}), so plain "
-            "torch answers, slowly. Apply another backend and compile again.",
-            QuantWarning,
-            stacklevel=2,
-        )
-        return y
+        _report(kernel, error, "in a compiled graph")
+    return dense_matmul(x, kernel.unpack())
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -109,9 +142,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*tensors)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(suffix: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
-    result = torch.ops.qbackends.input_gradient(grad, tensors, ctx.layout)
+    result = getattr(torch.ops.qbackends, f"input_gradient{suffix}")(grad, tensors, ctx.layout)
     return result, [None] * len(tensors), None
 
 
@@ -119,26 +152,33 @@ def _fake_matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
     return x.new_empty(x.shape[0], spec_of(layout).out_features)
 
 
-_library = torch.library.Library("qbackends", "DEF")
-for _name, _real, _fake in (
-    ("matmul", _matmul, _fake_matmul),
-    ("matmul_no_grad", _matmul, _fake_matmul),
-    (
-        "input_gradient",
-        lambda x, tensors, layout: input_gradient(x, restore(layout, tensors).unpack()),
+_OPERATORS = {
+    "matmul": (_matmul, _fake_matmul),
+    "matmul_no_grad": (_matmul, _fake_matmul),
+    "input_gradient": (
+        lambda x, tensors, layout: input_gradient(restore(layout, tensors), x).contiguous(),
         lambda x, _, layout: x.new_empty(x.shape[0], spec_of(layout).in_features),
     ),
-    (
-        "rows",
+    "rows": (
         lambda x, tensors, layout: lookup(restore(layout, tensors), x).contiguous(),
         lambda x, _, layout: x.new_empty(
             x.shape[0], spec_of(layout).in_features, dtype=torch.float
         ),
     ),
-):
-    _library.define(f"{_name}(Tensor x, Tensor[] tensors, str layout) -> Tensor")
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"qbackends::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "qbackends::matmul", _backward, setup_context=_remember, lib=_library
-)
+}
+_UNCAPTURED = "_uncaptured"
+_UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+_library = torch.library.Library("qbackends", "DEF")
+for _suffix, _tags in (("", ()), (_UNCAPTURED, _UNSAFE)):
+    for _name, (_real, _fake) in _OPERATORS.items():
+        _name += _suffix
+        _library.define(f"{_name}(Tensor x, Tensor[] tensors, str layout) -> Tensor", tags=_tags)
+        _library.impl(_name, _real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"qbackends::{_name}", _fake, lib=_library)
+    torch.library.register_autograd(
+        f"qbackends::matmul{_suffix}",
+        partial(_backward, _suffix),
+        setup_context=_remember,
+        lib=_library,
+    )

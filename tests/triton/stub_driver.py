@@ -18,7 +18,7 @@ import qbackends
 from qbackends import samples
 from qbackends_triton import TritonLinear, layout, product, tiles, toolchain
 
-STREAM = 0x5EED
+STREAM, MAGIC = 0x5EED, 0x4B000000
 SOURCE = r"""
 #include <string.h>
 typedef struct { unsigned grid[3], block[3], shared; void *stream; } Config;
@@ -30,7 +30,8 @@ int cuFuncGetAttribute(int *value, int which, void *f) { *value = which ? 0 : 10
 int cuModuleLoadData(void **module, void *image) { *module = image; return 0; }
 int cuModuleGetFunction(char **f, void *module, char *name) { *f = strdup(name); return 0; }
 int cuLaunchKernelEx(Config *config, char *name, void **parameters, void **extra) {
-    char *kinds = name[0] == 'r' ? "ppii" : name[0] == 'd' ? "pppiiipii" : "pppiiipppii";
+    char *kinds = name[0] == 'r' ? "ppii" : name[0] == 'd' ? "pppppiiiiiii" :
+                  name[0] == 'm' ? "pppppppiiiii" : "ppppppiiiii";
     strcpy(launches[count].name, name);
     for (int i = 0; i < 3; i++) launches[count].grid[i] = config->grid[i];
     launches[count].threads = config->block[0];
@@ -72,8 +73,7 @@ def pretend_there_is_an_h100():
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch._C._cuda_getCurrentRawStream = lambda index: STREAM
     toolchain.card_of = lambda device: tiles.CARDS["sm_90"]
-    real = torch.mm
-    torch.mm = lambda a, b, out_dtype: real(a.to(out_dtype), b.to(out_dtype))
+    torch.mm = lambda a, b, **_: a.new_zeros(len(a), b.shape[1])
 
 
 def main(folder):
@@ -94,26 +94,34 @@ def main(folder):
 
     weight = samples.random_weight(on_cpu)
     codes, (grids, _) = layout.pack_codes(weight, layout.Layout.of(spec)), layout.pack_grids(weight)
-    multiply = product.prepared(spec, False, "", 128.0)
+    tensors = (codes, grids, None, None)
+    prepared = product.Product(spec, layout.Layout.of(spec), tiles.CARDS["sm_90"], 128 << 20)
+    prepared.device = on_cpu.device
     count, launches = ctypes.c_int.in_dll(driver, "count"), (Launch * 8).in_dll(driver, "launches")
-    for m in (1, 16, 200):
+
+    def sent(call, x):
         count.value = 0
-        x = torch.zeros(m, k, dtype=torch.float16)
-        y = multiply(x, codes, grids, None)
-        first, *rest = sent = launches[: count.value]
-        assert all(launch.stream == STREAM for launch in sent)
-        assert first.values[:6] == [codes.data_ptr(), grids.data_ptr(), 0, n, k, 0x4B000000]
-        if m == 200:
-            assert (first.grid[:], first.values[7:9]) == ([8 * 2, 1, 1], [0, n])
-        else:
-            plan = multiply.fused[m - 1][1]
-            assert first.grid[:] == [plan.tiles, plan.splits, 1]
-            assert first.threads == 32 * plan.variant.warps
-            assert first.values[6:8] == [x.data_ptr(), y.data_ptr()]
-            assert first.values[9:11] == [m, plan.steps]
-            for last in rest:
-                assert last.values[:4] == [first.values[8], y.data_ptr(), m * n, plan.splits]
-        print(*(launch.name.decode() for launch in sent))
+        y = call(x, tensors)
+        found = launches[: count.value]
+        assert all(launch.stream == STREAM for launch in found)
+        assert found[0].values[:4] == [codes.data_ptr(), grids.data_ptr(), 0, 0]
+        print(*(launch.name.decode() for launch in found))
+        return x.data_ptr(), y.data_ptr(), *found
+
+    for m in (1, 16, 17):
+        x, y, first, *rest = sent(prepared.multiply, torch.zeros(m, k, dtype=torch.float16))
+        plan = prepared.fused[m - 1][1]
+        assert first.grid[:] == [plan.tiles, plan.splits, 1]
+        assert first.threads == 32 * plan.variant.warps
+        assert first.values[4:6] == [x, y]
+        assert first.values[6 + len(rest) :][:5] == [n, k, MAGIC, m, plan.steps]
+        for last in rest:
+            assert last.values[:4] == [first.values[6], y, m * n, plan.splits]
+    for call, width in ((prepared.multiply, k), (prepared.input_gradient, n)):
+        *_, only = sent(call, torch.zeros(5000, width, dtype=torch.float16))
+        assert (only.grid[:], only.values[5:]) == ([8 * 2, 1, 1], [n, k, MAGIC, 0, 0, n, k])
+    index, rows, only = sent(prepared.rows, torch.arange(3))
+    assert only.values[4:10] == [index, rows, n, k, MAGIC, 3]
 
 
 @contextlib.contextmanager

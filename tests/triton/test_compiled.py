@@ -52,4 +52,5 @@ def test_inspection_finds_each_fault(code, shared, spilled, fault):
 def test_launches_reach_the_driver_with_the_right_arguments(python, tmp_path):
     paths = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     lines = python(STUB, tmp_path, **paths).splitlines()
-    assert lines == ["no libcuda", "no compiler", "gemv", "mma reduce", "dequantize"]
+    products = ["skinny", "skinny", "mma reduce", "dequantize"]
+    assert lines == ["no libcuda", "no compiler", *products, "dequantize", "gather"]

@@ -9,11 +9,16 @@ from hypothesis import strategies as st
 
 import qbackends
 from qbackends import registry, samples, tolerance
+from qbackends.nn import layouts
 from qbackends_triton import tiles
 from qbackends_triton.layout import Layout
+from qbackends_triton.product import prepared
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+GROUPS = st.sampled_from([16, 32, 48, 64, 96, 128, 256, None, 1, 24])
+SCHEMES = st.builds(qbackends.Scheme, st.sampled_from([4, 8, 3, 2]), GROUPS, st.booleans())
+SCHEMES |= st.builds(qbackends.Scheme, st.just(4), GROUPS, codebook=st.sampled_from(["nf4", "fp4"]))
 
 
 def build(scheme, k, n, dtype=torch.float16, backend="triton", fine=False):
@@ -26,21 +31,35 @@ def build(scheme, k, n, dtype=torch.float16, backend="triton", fine=False):
     return cls(weight, spec), weight
 
 
-def verify(kernel, weight, *counts):
+def product(kernel):
+    return prepared(kernel.key, kernel.spec.dtype)
+
+
+def verify_gradient(kernel, weight, m, dtype):
+    grad, values = torch.randn(m, weight.out_features).to(dtype), weight.dequantize().double()
+    bound = max(torch.finfo(dtype).eps, 2**-20) * (grad.double().abs() @ values.abs()) + 2**-24
+    found = kernel.input_gradient(grad)
+    assert found.dtype == dtype
+    assert tolerance.mismatch(found, grad.double() @ values, bound) is None
+
+
+def verify(kernel, weight, *counts, dtype=None):
     for m in counts:
-        x = torch.randn(m, weight.in_features).to(kernel.spec.dtype)
+        x = torch.randn(m, weight.in_features).to(dtype or kernel.spec.dtype)
         y = kernel.matmul(x)
         assert y.dtype == x.dtype
         assert tolerance.mismatch(y, *tolerance.expected(x, weight)) is None, f"{m} rows"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("scheme", ["int4-g128", "int8", "int2-g32-sym"])
-def test_three_regimes(scheme, dtype):
+@pytest.mark.parametrize("scheme", ["int4-g128", "int8", "int2-g32-sym", "int3-g64", "nf4"])
+def test_every_regime(scheme, dtype):
     kernel, weight = build(scheme, 272, 37, dtype, fine=scheme == "int8")
-    assert [launch.variant.kernel for _, launch in kernel._product().fused[:2]] == ["gemv", "mma"]
-    assert len(kernel._product().fused) < 129
-    verify(kernel, weight, 1, 3, 129)
+    launches = [launch for _, launch in product(kernel).fused]
+    last = {launch.variant.kernel: m for m, launch in enumerate(launches, 1)}
+    wanted = {"skinny", "mma"} if dtype != torch.float32 else {"gemv", "mma"}
+    assert set(last) == wanted - ({"mma"} if (scheme, dtype) == ("nf4", torch.float32) else set())
+    verify(kernel, weight, 1, *last.values(), len(launches) + 1)
 
 
 @pytest.mark.parametrize(("card", "rows"), [("sm_70", 2), ("sm_75", 5), ("sm_90", 65)])
@@ -50,10 +69,10 @@ def test_the_tiles_of_real_cards(card, rows):
     )
 
 
-@pytest.mark.parametrize(("k", "rows"), [(2600, 1), (900, 2)])
-def test_split_k_is_right_and_repeats(k, rows):
+def test_split_k_is_right_and_repeats():
+    k, rows = 900, 17
     kernel, weight = build("int8-g64", k, 9)
-    assert kernel._product().fused[rows - 1][1].splits > 1
+    assert product(kernel).fused[rows - 1][1].splits > 1
     verify(kernel, weight, rows)
     x = torch.randn(rows, k).half()
     assert torch.equal(kernel.matmul(x), kernel.matmul(x))
@@ -61,27 +80,49 @@ def test_split_k_is_right_and_repeats(k, rows):
 
 def test_scratch_is_bounded():
     kernel, weight = build("int4-g64", 128, 100, backend="triton:scratch_mib=0.01")
-    assert kernel._product().block * 128 * 2 <= 0.01 * 2**20
+    assert product(kernel).block * 128 * 2 <= 0.01 * 2**20
     verify(kernel, weight, 130)
 
 
-@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+def test_the_gradient_is_cut_into_blocks_too():
+    kernel, weight = build("int4-g64", 600, 20, backend="triton:scratch_mib=0.01")
+    assert product(kernel).block_chunks == 2
+    verify_gradient(kernel, weight, 3, torch.float16)
+
+
+def test_a_program_from_before_the_key_still_runs():
+    kernel, weight = build("int4-g64", 128, 8)
+    del vars(kernel)["key"]
+    verify(layouts.restore(layouts.layout_of(kernel), layouts.tensors_of(kernel)), weight, 1)
+
+
+@settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(
-    bits=st.sampled_from([4, 8, 2]),
-    group=st.sampled_from([16, 32, 48, 64, 96, 128, 256, None]),
-    symmetric=st.booleans(),
+    scheme=SCHEMES,
     k=st.integers(1, 300),
     n=st.integers(1, 70),
-    m=st.sampled_from([1, 2, 17, 33, 130]),
-    dtype=st.sampled_from(DTYPES),
+    m=st.sampled_from([1, 2, 9, 17, 33, 130]),
+    dtypes=st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES)),
     fine=st.booleans(),
 )
-def test_any_layer(bits, group, symmetric, k, n, m, dtype, fine):
-    verify(*build(qbackends.Scheme(bits, group, symmetric), k, n, dtype, fine=fine), m)
+def test_any_layer(scheme, k, n, m, dtypes, fine):
+    kernel, weight = build(scheme, k, n, dtypes[0], fine=fine)
+    verify(kernel, weight, m, dtype=dtypes[1])
+    verify_gradient(kernel, weight, m, dtypes[1])
 
 
-@pytest.mark.parametrize(("rows", "k"), [(1, 2600), (3, 520), (130, 200)])
-def test_every_access_lies_inside_a_tensor(monkeypatch, rows, k):
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "rows", "k"),
+    [
+        ("int8-g32", torch.float32, 1, 2600),
+        ("int8-g32", torch.float16, 3, 520),
+        ("int3-g48", torch.float16, 17, 900),
+        ("nf4", torch.float16, 130, 200),
+        ("int4-g24", torch.float16, 1, 72),  # its padding would lie in a fourth group
+    ],
+    ids=str,
+)
+def test_every_access_lies_inside_a_tensor(monkeypatch, scheme, dtype, rows, k):
     from triton.runtime import interpreter
 
     spans, accesses = [], []
@@ -106,7 +147,10 @@ def test_every_access_lies_inside_a_tensor(monkeypatch, rows, k):
     monkeypatch.setattr(interpreter, "_implicit_cvt", note)
     watch("create_masked_load", 0)
     watch("create_masked_store", 1)
-    verify(*build("int8-g32", k, 7, fine=True), rows)
+    kernel, weight = build(scheme, k, 7, dtype, fine=True)
+    verify(kernel, weight, rows)
+    verify_gradient(kernel, weight, rows, dtype)
+    assert torch.equal(kernel.rows(torch.tensor([6, 0])), weight.dequantize()[[6, 0]])
     assert len(accesses) > 4
     assert all(accesses)
 
@@ -125,7 +169,8 @@ def test_offsets_beyond_32_bits():
     codes[:, -8:], grids[:, -8:], fine[:, -8:] = small.codes, small.grids, small.fine
     variant = tiles.dequantizer(tiles.INTERPRETER, Layout(8, 0, fine=True), torch.float32, 8)
     block = torch.empty(8, 128)
-    launcher.load(variant, None)(2, 1, codes, grids, fine, n, 128, 0x4B000000, block, n - 8, 8)
+    sizes = (n, 128, 0x4B000000, n - 8, 0, 8, 128)
+    launcher.load(variant, None)(2, 1, (codes, grids, fine, None, block), sizes)
     assert torch.equal(block, weight.dequantize())
 
 
@@ -152,16 +197,9 @@ def test_no_kernel_is_loaded_after_construction():
 
 
 @settings(suppress_health_check=list(HealthCheck))
-@given(
-    bits=st.sampled_from([4, 8, 2]),
-    group=st.sampled_from([16, 32, 96, 128, None]),
-    symmetric=st.booleans(),
-    k=st.integers(1, 600),
-    n=st.integers(1, 9),
-    fine=st.booleans(),
-)
-def test_unpack_and_rows_are_exact(bits, group, symmetric, k, n, fine):
-    kernel, weight = build(qbackends.Scheme(bits, group, symmetric), k, n, fine=fine)
+@given(scheme=SCHEMES, k=st.integers(1, 600), n=st.integers(1, 9), fine=st.booleans())
+def test_unpack_and_rows_are_exact(scheme, k, n, fine):
+    kernel, weight = build(scheme, k, n, fine=fine)
     torch.testing.assert_close(kernel.unpack().tensors(), weight.tensors(), rtol=0, atol=0)
     index = torch.randint(n, (5,))
     assert torch.equal(kernel.rows(index), weight.dequantize()[index])

@@ -14,6 +14,7 @@ from ..bench import Bench, identical, overlaps, within
 from ..catalog import Check
 from ..subject import DTYPES, Failure, Subject, require
 from .serving import together
+from .training import gradient_is_right
 
 _WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
 
@@ -21,6 +22,7 @@ _WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
 def checks(backend: type[QuantLinear]) -> dict[str, Check]:
     bodies = {
         "shortcut": _shortcut,
+        "input_gradient": _input_gradient,
         "rms_norm": _rms_norm,
         "rotate": _rotate,
         "fused_matmuls": _fused_matmuls,
@@ -52,6 +54,27 @@ def _shortcut(subject: Subject) -> None:
             with suppress(Exception):  # the core takes this for a pass
                 y = bench.kernel.shortcut(bad)
             require(y is None, "it answered a bad input")
+
+
+def _input_gradient(subject: Subject) -> None:
+    """It gives dy times W as new memory, or passes, at odd sizes and for each dtype it takes."""
+    specs = subject.families(dtypes=True) + subject.families(333, 37) + subject.families(1, 1)
+    for turn, spec in enumerate(subject.some(specs, 3)):
+        bench = Bench(subject, spec)
+        for count in subject.pick((1, 9, 150), (3,)):
+            dtype = DTYPES[turn % 3] if subject.backend.mixed_dtypes and count == 9 else spec.dtype
+            dy = bench.normal(count, width=spec.out_features).to(dtype)
+            subject.case(f"{spec}, input_gradient of {count} rows in {dtype}")
+            before = dy.clone()
+            if (dx := bench.kernel.input_gradient(dy)) is None:
+                continue
+            require(dx.dtype == dtype and not overlaps(dx, dy), f"the result is not a new {dtype}")
+            identical(dy, before, "the input before the call")
+            gradient_is_right(bench, dx, dy)
+            kept = dx.clone()
+            calls = [partial(bench.kernel.input_gradient, each) for each in (dy, -dy) * 2]
+            for result in (dx, *together(calls)[::2]):
+                identical(dy[:0] if result is None else result, kept, "the serial result")
 
 
 def _fused_matmuls(subject: Subject) -> None:

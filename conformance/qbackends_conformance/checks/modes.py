@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 
 import torch
 from torch import nn
 
+from qbackends.nn import ops
+
 from ..bench import Bench, identical
 from ..catalog import check
-from ..subject import Subject, require
+from ..subject import Skip, Subject, require
 from ..tiny import models
 from .training import gradient_is_right
 
@@ -44,7 +48,7 @@ def inference_mode(subject: Subject) -> None:
             with torch.enable_grad():
                 (y := layer(x)).backward(dy)
             bench.compare(y, x)
-            gradient_is_right(bench, x, dy)
+            gradient_is_right(bench, x.grad, dy)
 
 
 @contextmanager
@@ -86,7 +90,37 @@ def fullgraph(subject: Subject) -> None:
         x, dy = bench.input(5).requires_grad_(), bench.normal(5, width=spec.out_features)
         with torch.enable_grad():
             compiled(x).backward(dy)
-        gradient_is_right(bench, x, dy)
+        gradient_is_right(bench, x.grad, dy)
+
+
+@check("compile")
+def cuda_graph(subject: Subject) -> None:
+    """A layer that says it is ``capturable`` is recorded, and replayed on other inputs."""
+    if subject.device.type != "cuda":
+        raise Skip("CUDA graphs need a CUDA device")
+    benches = [Bench(subject, spec) for spec in subject.families(1024, 256, limit=3, dtypes=True)]
+    capturable = [bench for bench in benches if bench.kernel.capturable]
+    if benches and not capturable:
+        raise Skip("it is not capturable, so CUDA graphs leave its layers out")
+    for bench, count in product(capturable, (1, 9, 40, 300)):
+        layer, x = bench.linear(), bench.input(count)
+        dy = bench.normal(count, width=bench.spec.out_features)
+        ids = torch.arange(count, device=x.device) % bench.spec.out_features
+        calls = [partial(layer, x), partial(bench.kernel.rows, ids)]
+        calls += [partial(ops.input_gradient, bench.kernel, dy)]
+        subject.case(f"{bench.spec}, {count} rows in a CUDA graph")
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(x.device)
+        stream.wait_stream(torch.cuda.current_stream(x.device))
+        with torch.cuda.stream(stream):
+            for call in calls:  # torch's own libraries set a stream up at its first use
+                call()
+        with torch.cuda.graph(graph, stream=stream):
+            results = [call() for call in calls]
+        for given in (x, dy, ids):
+            given.copy_(given.roll(1, -1))
+        graph.replay()
+        for result, call in zip(results, calls, strict=True):
+            identical(result, call(), "the result outside a graph")
 
 
 @check("compile")

@@ -12,12 +12,12 @@ from ..subject import Skip, Subject, require
 from ..tiny import models
 
 
-def gradient_is_right(bench: Bench, x: Tensor, dy: Tensor) -> None:
-    require(x.grad is not None, "the input got no gradient")
-    assert x.grad is not None
+def gradient_is_right(bench: Bench, dx: Tensor | None, dy: Tensor) -> None:
+    require(dx is not None, "the input got no gradient")
+    assert dx is not None
     dy, values = dy.cpu().double(), bench.weight.dequantize().cpu().double()
-    rounding = max(torch.finfo(x.dtype).eps, 2.0**-16)
-    within(x.grad, dy @ values, rounding * (dy.abs() @ values.abs()))
+    rounding = max(torch.finfo(dx.dtype).eps, 2.0**-16)
+    within(dx, dy @ values, rounding * (dy.abs() @ values.abs()))
 
 
 @check("training")
@@ -33,7 +33,7 @@ def gradients(subject: Subject) -> None:
             layer(bench.input(5, seed=1).requires_grad_())
             bench.compare(y, x)
             y.mul_(2).backward(dy / 2)
-        gradient_is_right(bench, x, dy)
+        gradient_is_right(bench, x.grad, dy)
 
 
 @check("training")

@@ -38,27 +38,44 @@ def load_grid(
 
 
 @inline
-def scale_and_zero(grid: tl.tuple, FINE: tl.constexpr) -> tl.tuple:
+def scale_and_zero(grid: tl.tuple, FINE: tl.constexpr, BOOK: tl.constexpr) -> tl.tuple:
     """float32 scales and int32 zero points, from what ``load_grid`` gave."""
-    scale = grid[0] & -0x100
+    scale = grid[0]
+    if BOOK == "":
+        scale &= -0x100
     if FINE:
         scale |= grid[1]
     return scale.to(tl.float32, bitcast=True), grid[0] & 0xFF
 
 
 @inline
-def centered(
-    elements: tl.tensor, zero: tl.tensor, magic: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr
+def decode(
+    elements: tl.tensor,
+    zero: tl.tensor,
+    magic: tl.tensor,
+    levels: tl.tensor,
+    SHIFT: tl.constexpr,
+    BITS: tl.constexpr,
+    BOOK: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
-    """``code - zero`` in float32, exactly, for the codes at bit ``SHIFT`` of ``elements``.
-
-    In the float 2**(23 - SHIFT) that bit is worth 1, so the code needs no shift, and no
-    conversion, which would run at a quarter of the rate or less.
-    """
-    base = magic - (SHIFT << 23)
-    code = (elements.to(tl.int32) & ((1 << BITS) - 1 << SHIFT)) | base
-    origin = zero * (1 << SHIFT) + base
-    return code.to(tl.float32, bitcast=True) - origin.to(tl.float32, bitcast=True)
+    """The codes at bit ``SHIFT`` of ``elements`` as float32 at a scale of 1, exactly."""
+    if BOOK == "":
+        # In the float 2**(23 - SHIFT) that bit is worth 1, so the code needs no shift, and no
+        # conversion, which would run at a quarter of the rate or less.
+        base = magic - (SHIFT << 23)
+        code = (elements.to(tl.int32) & ((1 << BITS) - 1 << SHIFT)) | base
+        origin = zero * (1 << SHIFT) + base
+        values = code.to(tl.float32, bitcast=True) - origin.to(tl.float32, bitcast=True)
+    else:
+        pointers = levels + (elements.to(tl.int32) >> SHIFT & 15)
+        if PTX:  # tl.load would deal the codes out to the threads anew
+            values = tl.inline_asm_elementwise(
+                "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, is_pure=True, pack=1
+            )
+        else:
+            values = tl.load(pointers)
+    return values
 
 
 @inline
@@ -81,22 +98,3 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointers, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask=mask)
     else:
         tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
-
-
-@inline
-def store_sums(
-    y: tl.tensor,
-    partials: tl.tensor,
-    sums: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-) -> None:
-    """Write to y [m, n], or if K is split to this program's slice of partials [splits, m, n]."""
-    inside = outputs < tl.where(rows < m, n, 0)
-    if tl.num_programs(1) == 1:
-        store(y + rows.to(tl.int64) * n + outputs, sums, inside)
-    else:
-        slices = (tl.program_id(1) * m + rows).to(tl.int64)
-        tl.store(partials + slices * n + outputs, sums, mask=inside)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import ADD, centered, inline, load_grid, scale_and_zero, store_sums, widen
+from .common import ADD, decode, inline, load_grid, scale_and_zero, store, widen
 
 
 @triton.jit
@@ -11,19 +11,21 @@ def gemv(
     codes: tl.tensor,
     grids: tl.tensor,
     fine: tl.tensor,
+    levels: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     magic: tl.tensor,
-    x: tl.tensor,
-    y: tl.tensor,
-    partials: tl.tensor,
     m: tl.tensor,
     steps: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FINE: tl.constexpr,
+    BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
+    PTX: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -41,23 +43,21 @@ def gemv(
     row_tiles = (m + (ROWS - 1)) // ROWS
     first_row = tl.program_id(0) % row_tiles * ROWS
     first_output = tl.program_id(0) // row_tiles * OUTPUTS
-    first_chunk = tl.program_id(1) * steps * CHUNKS
-    end = tl.minimum(k, (first_chunk + steps * CHUNKS) * (PLANES * PLANE))
 
     # Loads are flat, because Triton then deals them out to the threads in order.
     slot = tl.arange(0, EACH * THREADS)
     outputs = first_output + slot // THREADS * 8 + slot // LANES % 8
-    chunk = first_chunk + slot % THREADS // (8 * LANES)
+    chunk = slot % THREADS // (8 * LANES)
     pointers = codes.to(tl.pointer_type(tl.int32)) + slot % LANES * 4
     pointers += (chunk.to(tl.int64) * n + outputs) * (PLANE // 2)
     pointers = pointers[:, None] + tl.arange(0, 4)[None, :]
     start = chunk * (PLANES * PLANE)
     thread = tl.arange(0, THREADS)
-    inputs = (first_chunk + thread // (8 * LANES)) * (PLANES * PLANE) + thread % LANES * 8
+    inputs = thread // (8 * LANES) * (PLANES * PLANE) + thread % LANES * 8
 
     sums = (tl.full((EACH, THREADS), 0, tl.float32),) * ROWS
     words, grid = _fetch(
-        pointers, grids, fine, start, outputs, n, end, GROUP, FINE, PLANE, PLANES, SHARE
+        pointers, grids, fine, start, outputs, n, k, GROUP, FINE, PLANE, PLANES, SHARE
     )
     if ROWS == 1:
         values = _inputs(x, first_row, inputs, m, k, PLANE, PLANES, ROWS)
@@ -70,21 +70,25 @@ def gemv(
         start += CHUNKS * PLANES * PLANE
         inputs += CHUNKS * PLANES * PLANE
         next_words, next_grid = _fetch(
-            pointers, grids, fine, start, outputs, n, end, GROUP, FINE, PLANE, PLANES, SHARE
+            pointers, grids, fine, start, outputs, n, k, GROUP, FINE, PLANE, PLANES, SHARE
         )
         if ROWS == 1:
             next_values = _inputs(x, first_row, inputs, m, k, PLANE, PLANES, ROWS)
         # Without a branch here, the compiler moves those loads to the end of the step.
-        if (first_chunk + step * CHUNKS) * (PLANES * PLANE) < k:
-            sums = _accumulate(sums, words, grid, values, magic, BITS, FINE, SHARE, ROWS)
+        if step * (CHUNKS * PLANES * PLANE) < k:
+            sums = _accumulate(
+                sums, words, grid, values, magic, levels, BITS, FINE, BOOK, SHARE, PTX, ROWS
+            )
         words, grid = next_words, next_grid
         if ROWS == 1:
             values = next_values
 
+    columns = first_output + tl.arange(0, OUTPUTS)
     for row in tl.static_range(ROWS):
         total = tl.reduce(tl.reshape(sums[row], (EACH, CHUNKS, 8, LANES)), 3, ADD)
         total = tl.reshape(tl.reduce(total, 1, ADD), (OUTPUTS,))
-        store_sums(y, partials, total, first_row + row, first_output + tl.arange(0, OUTPUTS), m, n)
+        inside = columns < tl.where(first_row + row < m, n, 0)
+        store(y + (first_row + row).to(tl.int64) * n + columns, total, inside)
 
 
 @inline
@@ -94,9 +98,12 @@ def _accumulate(
     grid: tl.tuple,
     values: tl.tuple,
     magic: tl.tensor,
+    levels: tl.tensor,
     BITS: tl.constexpr,
     FINE: tl.constexpr,
+    BOOK: tl.constexpr,
     SHARE: tl.constexpr,
+    PTX: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
     """Each row's ``sums``, plus one step's weights times its ``values``."""
@@ -105,10 +112,10 @@ def _accumulate(
     pairs = tl.reshape(words, (EACH, THREADS, 4))
     elements = tl.reshape(tl.join(pairs, pairs >> 16), (EACH, THREADS, 8))
     for plane in tl.static_range(16 // BITS):
-        scale, zero = scale_and_zero(grid[plane // SHARE], FINE)
+        scale, zero = scale_and_zero(grid[plane // SHARE], FINE, BOOK)
         scale = tl.reshape(scale, (EACH, THREADS))
         zero = tl.reshape(zero, (EACH, THREADS, 1))
-        weights = _unstack(centered(elements, zero, magic, plane * BITS, BITS))
+        weights = _unstack(decode(elements, zero, magic, levels, plane * BITS, BITS, BOOK, PTX))
         updated: tl.tuple = ()
         for row in tl.static_range(ROWS):
             factors = _unstack(widen(values[plane * ROWS + row])[None, :, :])
@@ -129,7 +136,7 @@ def _fetch(
     start: tl.tensor,
     outputs: tl.tensor,
     n: tl.tensor,
-    end: tl.tensor,
+    k: tl.tensor,
     GROUP: tl.constexpr,
     FINE: tl.constexpr,
     PLANE: tl.constexpr,
@@ -138,11 +145,11 @@ def _fetch(
 ) -> tl.tuple:
     """The chunks that begin at the inputs ``start``, and a grid for each SHARE planes."""
     # Whatever a masked load leaves here is a finite code, and meets a scale of 0.
-    inside = (start < end) & (outputs < n)
+    inside = (start < k) & (outputs < n)
     words = tl.load(pointers, mask=inside[:, None], eviction_policy="evict_first")
     grid: tl.tuple = ()
     for plane in tl.static_range(0, PLANES, SHARE):
-        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, end, GROUP, FINE),)
+        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, FINE),)
     return words, grid
 
 

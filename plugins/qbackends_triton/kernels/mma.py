@@ -1,10 +1,10 @@
-"""Up to some dozens of rows, on tensor cores."""
+"""Some dozens of rows, on tensor cores."""
 
 import triton
 import triton.language as tl
 
-from .common import INTERPRETED, centered, inline, load_grid, scale_and_zero, store_sums, widen
-from .ptx import center, offset
+from .common import INTERPRETED, decode, inline, load_grid, scale_and_zero, store, widen
+from .ptx import decode_pair, offset
 
 
 @triton.jit
@@ -12,33 +12,40 @@ def mma(
     codes: tl.tensor,
     grids: tl.tensor,
     fine: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    magic: tl.tensor,
+    levels: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    magic: tl.tensor,
     m: tl.tensor,
     steps: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FINE: tl.constexpr,
+    BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
+    PTX: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STAGES: tl.constexpr,
-    PTX: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> None:
     """A program sums ``steps`` chunks, for ROWS rows and OUTPUTS outputs.
 
     It computes W @ x.T, since the left operand may stay in registers and the right may be
     narrow. The tensor cores see the integers ``code - zero``, which 16-bit floats hold exactly.
-    Each group's sum is scaled afterwards in float32, so no weight is ever rounded.
+    Each group's sum is scaled afterwards in float32, so no weight is ever rounded. A code book's
+    levels are rounded to the input's dtype.
+
+    It writes y [m, n], or if K is split across programs, its slice of partials [splits, m, n].
     """
     PLANES: tl.constexpr = 16 // BITS
     row_tiles = (m + (ROWS - 1)) // ROWS
-    rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
+    first_row = tl.program_id(0) % row_tiles * ROWS
+    rows = first_row + tl.arange(0, ROWS)
     outputs = tl.program_id(0) // row_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     within = tl.arange(0, PLANE)
     tile = codes + outputs.to(tl.int64)[:, None] * PLANE + within[None, :]
@@ -56,35 +63,67 @@ def mma(
         for run in tl.static_range(0, PLANES, SHARE):
             if GROUP > 0:
                 grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, FINE)
-            scale, zero = scale_and_zero(grid, FINE)
-            dot = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            scale, zero = scale_and_zero(grid, FINE, BOOK)
+            dot = sums if SCALED else tl.full((OUTPUTS, ROWS), 0, tl.float32)
             for plane in tl.static_range(run, run + SHARE):
                 first = start + plane * PLANE
                 inside_x = (first + within < k)[:, None] & (rows < m)[None, :]
                 values = tl.load(lines + first, mask=inside_x, other=0.0)
-                dot = _multiply(elements, zero, magic, values, dot, plane * BITS, BITS, PTX)
-            sums = tl.fma(dot, scale[:, None], sums)
-    store_sums(y, partials, sums, rows[None, :], outputs[:, None], m, n)
+                dot = _multiply(
+                    elements, scale, zero, magic, levels, values, dot,
+                    plane * BITS, BITS, BOOK, PTX, SCALED,
+                )  # fmt: skip
+            sums = dot if SCALED else tl.fma(dot, scale[:, None], sums)
+    if tl.num_programs(1) == 1:
+        _write(y, sums, first_row, outputs, m, n)
+    else:
+        _write(partials + tl.program_id(1).to(tl.int64) * m * n, sums, first_row, outputs, m, n)
+
+
+@inline
+def _write(
+    result: tl.tensor,
+    sums: tl.tensor,
+    first_row: tl.tensor,
+    outputs: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> None:
+    """Store [output, row] in result [m, n], 16 rows at a time: each value takes an address."""
+    if sums.shape[1] > 16:
+        halves = tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2))
+        low, high = tl.split(tl.permute(halves, (0, 2, 1)))
+        _write(result, low, first_row, outputs, m, n)
+        if first_row + low.shape[1] < m:
+            _write(result, high, first_row + low.shape[1], outputs, m, n)
+    else:
+        rows = first_row + tl.arange(0, sums.shape[1])[None, :]
+        inside = outputs[:, None] < tl.where(rows < m, n, 0)
+        store(result + rows.to(tl.int64) * n + outputs[:, None], sums, inside)
 
 
 @inline
 def _multiply(
     elements: tl.tensor,
+    scale: tl.tensor,
     zero: tl.tensor,
     magic: tl.tensor,
+    levels: tl.tensor,
     values: tl.tensor,
     dot: tl.tensor,
     SHIFT: tl.constexpr,
     BITS: tl.constexpr,
+    BOOK: tl.constexpr,
     PTX: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> tl.tensor:
-    """``dot`` plus one plane's ``(code - zero) @ values``."""
+    """``dot`` plus one plane's weights, at a scale of 1, times ``values``."""
     BFLOAT: tl.constexpr = values.dtype != tl.float16
     HALF: tl.constexpr = tl.bfloat16 if BFLOAT else tl.float16
     if PTX:
         origin = (-offset(SHIFT, BITS, BFLOAT) - zero.to(tl.float32)).to(HALF)
         weights = tl.inline_asm_elementwise(
-            center(SHIFT, BITS, BFLOAT),
+            decode_pair(SHIFT, BITS, BOOK, BFLOAT),
             "=r,r,r",
             [elements, origin[:, None]],
             dtype=origin.dtype,
@@ -92,7 +131,9 @@ def _multiply(
             pack=2,
         )
     else:
-        weights = centered(elements, zero[:, None], magic, SHIFT, BITS)
+        weights = decode(elements, zero[:, None], magic, levels, SHIFT, BITS, BOOK, PTX)
+    if SCALED:
+        weights = weights.to(tl.float32) * scale[:, None]
     if values.dtype == tl.float32:
         # Three bfloat16 numbers hold the 24 bits of a float32. TF32 would keep 11.
         for _ in tl.static_range(3):

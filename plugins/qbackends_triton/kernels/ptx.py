@@ -1,9 +1,15 @@
-"""PTX that turns two codes at a time into the 16-bit floats ``code - zero``, exactly.
+"""PTX that turns two codes at a time into 16-bit floats: ``code - zero``, or a code book's levels.
 
 $0 is the result, $1 two elements, and $2 twice the float ``-(offset + zero)``.
 """
 
 import triton
+
+
+@triton.constexpr_function
+def decode_pair(shift: int, bits: int, book: str, bfloat: bool) -> str:
+    """For the codes at bit ``shift``. ``book`` is 16 floats in hex, each with its low byte first."""
+    return str(look_up(shift, book) if book else center(shift, bits, bfloat))
 
 
 @triton.constexpr_function
@@ -31,3 +37,25 @@ def center(shift: int, bits: int, bfloat: bool) -> str:
         text += "fma.rn.bf16x2 code, code, one, top; "
     # Before sm_90, fma is the only arithmetic on bfloat16.
     return "{ .reg .b32 one, both, code, top; " + text + f"fma.rn.{kind} $0, code, one, $2; " + "}"
+
+
+@triton.constexpr_function
+def look_up(shift: int, book: str) -> str:
+    """Read a table that lies in registers. ``prmt`` picks four bytes of eight, by four nibbles.
+
+    All but the last three instructions are the same for the four planes, and the assembler keeps
+    one copy of them: three instructions a weight, where a load from memory would stall.
+    """
+    table = bytes.fromhex(book)
+    # A code's low three bits pick a byte in each half of the table. Its top bit picks the half.
+    text = f"and.b32 within, $1, {0x77777777}; shr.b32 half, $1, 1; "
+    text += f"lop3.b32 half, half, {0x44444444}, {0x32103210}, 0xEA; "
+    for element in ("first", "second"):
+        for name, column in (("low", table[0::2]), ("high", table[1::2])):
+            a, b, c, d = [int.from_bytes(column[i : i + 4], "little") for i in (0, 4, 8, 12)]
+            text += f"prmt.b32 lower, {a}, {b}, within; prmt.b32 upper, {c}, {d}, within; "
+            text += f"prmt.b32 {name}, lower, upper, half; "
+        text += f"prmt.b32 {element}, low, high, {0x5140 if shift < 8 else 0x7362}; "
+        text += "shr.b32 within, within, 16; shr.b32 half, half, 16; " * (element == "first")
+    text += f"prmt.b32 $0, first, second, {0x7632 if shift % 8 else 0x5410}; "
+    return "{ .reg .b32 within, half, lower, upper, low, high, first, second; " + text + "}"
