@@ -1,6 +1,7 @@
 """Whole models on another device, beside the same calls on the CPU."""
 
 import copy
+import warnings
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,21 @@ def test_a_quantized_model_moves_there_and_back():
     model = copy.deepcopy(expected).to(FIRST)
     assert_moved(copy.deepcopy(model), expected)
     assert torch.equal(logits(model.cpu()), logits(expected))
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.parametrize("how", ["apply", "move", "load"])
+def test_a_model_warns_once_if_it_ends_on_the_reference_unasked(tmp_path, how, backend):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = qbackends.apply(tiny().to(FIRST if how == "apply" else "cpu"), backend=backend)
+        if how == "load":
+            qbackends.save(model, tmp_path, "qbackends")
+            model = qbackends.load(tmp_path, device=FIRST, backend=backend)
+        logits(model.to(FIRST), token_ids().to(FIRST))
+    assert {layer.backend for layer in layers(model).values()} == {"reference"}
+    said = [w.category for w in caught if "reference backend" in str(w.message)]
+    assert said == ([qbackends.QuantWarning] if backend is None else [])
 
 
 def test_a_state_dict_crosses_devices():
