@@ -18,8 +18,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qbackends
-from qbackends import evaluation, planning
+from qbackends import evaluation
 from qbackends.methods import grid
+from qbackends.model import plan as planning
 
 LENGTH = 512
 

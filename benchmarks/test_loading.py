@@ -16,7 +16,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from qbackends import LayerSpec, Scheme
-from qbackends.checkpoints.writing import write_tensors
+from qbackends.checkpoints.containers.writing import write_tensors
 from qbackends.formats import gptq
 from qbackends.samples import random_weight
 

@@ -52,23 +52,23 @@ _LAZY = {
     "QuantLinear": "interface",
     "QuantWeight": "weight",
     "Report": "reporting",
-    "apply": "patching",
-    "dequantize": "dequantization",
+    "apply": "model.apply",
+    "dequantize": "model.dequantize",
     "evaluate": "evaluation",
-    "load": "loading",
+    "load": "checkpoints.load",
     "report": "reporting",
-    "save": "checkpoints.saving",
+    "save": "checkpoints.save",
 }
 
 if TYPE_CHECKING:
-    from .checkpoints.saving import save
-    from .dequantization import dequantize
+    from .checkpoints.load import load
+    from .checkpoints.save import save
     from .evaluation import evaluate
     from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear
-    from .loading import load
+    from .model.apply import apply
+    from .model.dequantize import dequantize
     from .nn.linear import Linear
-    from .patching import apply
     from .reporting import Report, report
     from .weight import QuantWeight
 else:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .calibration import data as reading
 from .calibration import streams
+from .calibration.data import sources as reading
 from .calibration.run import evaluating
 from .errors import CalibrationError, UsageError, describe
 from .nn.linear import Linear

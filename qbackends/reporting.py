@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from . import surgery
 from .errors import UsageError
-from .nn import floats
+from .model import swap
+from .nn import float_layers
 from .nn.embedding import Embedding
 from .nn.linear import Linear
 from .nn.offload import Offloaded
@@ -85,8 +85,8 @@ def report(model: nn.Module) -> Report:
         elif module not in inside and not isinstance(module, Sharded):
             own = list(module.parameters(recurse=False))
             if (
-                floats.is_linear(module)
-                or surgery.float_reason(module)
+                float_layers.is_linear(module)
+                or swap.float_reason(module)
                 or any(map(_is_matrix, own))
             ):
                 size = sum(map(_held, own))
@@ -106,12 +106,12 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
 
 
 def _why_float(module: nn.Module) -> str:
-    if reason := surgery.float_reason(module):
+    if reason := swap.float_reason(module):
         return reason
     if isinstance(module, nn.Embedding):
         return "an embedding that is not tied to a quantized head"
-    if floats.is_linear(module):
-        return floats.obstacle(module) or "qbackends.apply has not reached it"
+    if float_layers.is_linear(module):
+        return float_layers.obstacle(module) or "qbackends.apply has not reached it"
     return f"{type(module).__name__} is not a linear layer"
 
 

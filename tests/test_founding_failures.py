@@ -14,7 +14,8 @@ from torch.profiler import profile
 
 import qbackends
 from helpers import Minimal, dequantized_twin, distance, layers, logits, tiny, token_ids
-from qbackends import diagnosis, registry, samples, tolerance
+from qbackends import registry, samples, tolerance
+from qbackends.cli import diagnosis
 from qbackends.selection import Selector
 from qbackends_conformance.catalog import execute
 from qbackends_conformance.checks import for_backend

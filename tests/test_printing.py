@@ -16,7 +16,8 @@ from tokenizers import Tokenizer, models
 
 import qbackends
 from helpers import run_python, tiny
-from qbackends import cli, diagnosis, evaluation
+from qbackends import cli, evaluation
+from qbackends.cli import diagnosis
 from qbackends.cli.printing import escape
 from qbackends_conformance import report
 from qbackends_conformance.results import Job, Options, Result, Run, Survey

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from qbackends import diagnosis
+from qbackends.cli import diagnosis
 from qbackends_cpu import CpuLinear
 
 from . import plots, tables

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import qbackends
 from qbackends import LayerSpec, Scheme, tolerance
-from qbackends.nn import floats
+from qbackends.nn import float_layers
 
 from .bench import within
 from .subject import Failure, Skip, Subject, require, resized
@@ -60,7 +60,7 @@ class Tiny:
         self.model, self.twin = self.quantized(), copy.deepcopy(self.original).float()
         self.weights = {name: layer.unpack() for name, layer in self.layers().items()}
         for name, layer in self.layers().items():
-            floats.matrix(self.twin.get_submodule(name)).data.copy_(layer.dequantize())
+            float_layers.matrix(self.twin.get_submodule(name)).data.copy_(layer.dequantize())
         # Rounding compounds through a model, so these bounds are coarse: ``watched`` is exact.
         rounds = subject.backend.activation_bits is not None or base.dtype != torch.float32
         self.slack = 0.12 if rounds else 2e-3
@@ -72,7 +72,7 @@ class Tiny:
         return qbackends.apply(model, self._scheme, backend=self.subject.backend, head=head)
 
     def _scheme(self, name: str, module: nn.Module) -> Scheme | None:
-        outputs, inputs = floats.matrix(module).shape
+        outputs, inputs = float_layers.matrix(module).shape
         accepted = self.subject.accepts(resized(self.base, inputs, outputs))
         return self.base.scheme if accepted else None
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from qbackends import BackendError, diagnosis, registry
+from qbackends import BackendError, registry
+from qbackends.cli import diagnosis
 from qbackends.errors import describe
 
 from . import settings

@@ -41,7 +41,7 @@ class Product:
         with torch.cuda.device(device) if self.gpu else contextlib.nullcontext():
             self.index = torch.cuda.current_device() if self.gpu else None
             kernels = {v: load(v, self.index) for v in tiles.variants(card, layout, dtype, n)}
-        self.device = torch.device(device.type, self.index)
+        self.device = device if self.index is None else torch.device("cuda", self.index)
         rows = range(1, tiles.fused_rows(card, layout, dtype) + 1)
         launches = [tiles.launch(card, layout, dtype, m, n, k) for m in rows]
         self.fused = [(kernels[launch.variant], launch) for launch in launches]

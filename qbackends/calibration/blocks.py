@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..methods import rtn
-from ..nn import floats
+from ..model.plan import Target
+from ..nn import float_layers
 from ..nn.offload import offloading_hook
-from ..planning import Target
 from ..selection import layer_name
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -80,7 +80,7 @@ def read(target: Target) -> Tensor:
 
 def bias(layer: nn.Module, weight: Tensor) -> Tensor | None:
     """The layer's bias, beside ``weight`` even if accelerate has offloaded it."""
-    found = floats.bias(layer)
+    found = float_layers.bias(layer)
     if found is not None and found.is_meta and (hook := offloading_hook(layer)) is not None:
         found = hook.weights_map["bias"].to(weight)
     return found

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CalibrationError, Error, describe
+from ..integrations import distributed
 from ..methods import rtn
-from ..nn import floats
+from ..model.plan import Target
+from ..nn import float_layers
 from ..nn.linear import Linear
-from ..planning import Target
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
-from . import blocks, ranks, streams
-from .data import MOST_TOKENS, too_many
-from .inputs import Inputs
+from . import blocks, streams
+from .data.inputs import Inputs
+from .data.sources import MOST_TOKENS, too_many
 
 LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
 
@@ -51,7 +52,7 @@ def write(
     if isinstance(inputs.bos, int) and 0 <= inputs.bos < inputs.vocabulary:
         opens[::2] = True
         prompts[opens, 0] = inputs.bos
-    mine = torch.arange(texts, device="cpu")[ranks.rank() % texts :: ranks.count()]
+    mine = torch.arange(texts, device="cpu")[distributed.rank() % texts :: distributed.count()]
     widest = max(target.spec.in_features for target in targets)
     step = min(64, max(8, (1 << 18) // widest))  # a wider model has a larger cache for each text
     stand_ins = _stand_ins(targets, device)
@@ -72,7 +73,7 @@ def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Modul
     selector, layers = Selector.of(None), {}
     for target in track([t for t in targets if t.module.weight.is_meta], "Reading in int8"):
         weight = rtn.quantize(blocks.read(target).to(device), Scheme())
-        bias, dtype = floats.bias(target.module), target.spec.dtype
+        bias, dtype = float_layers.bias(target.module), target.spec.dtype
         layers[target.module] = Linear(
             weight, bias, backend=selector, dtype=dtype, name=target.name
         )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import __version__
 from ..errors import CheckpointError, QuantWarning, describe
-from ..planning import Target
+from ..model.plan import Target
 from ..weight import QuantWeight
 
 _LAYER_FILE = "[0-9a-f]" * 24 + ".*"

@@ -13,16 +13,18 @@ import torch
 from torch import nn
 
 from ..errors import QuantWarning, UsageError
+from ..integrations import distributed
 from ..methods import rtn
-from ..planning import Target
+from ..model.plan import Target
 from ..progress import track
 from ..weight import QuantWeight
-from . import batches, blocks, generation, ranks, streams
-from . import data as reading
-from .batches import Batch
-from .inputs import Inputs
+from . import blocks, generation, streams
+from .data import batches
+from .data import sources as reading
+from .data.batches import Batch
+from .data.inputs import Inputs
 from .journal import Journal, digest
-from .walk import Walk
+from .sequential import Walk
 
 SAMPLES = 64
 
@@ -54,7 +56,7 @@ def calibrate(
     for name, value in (("samples", samples), ("length", length)):
         if value is not None and (type(value) is not int or value < 1):
             raise UsageError(f"{name} cannot be {value!r}. Use a positive integer.")
-    chosen = None if device is None else ranks.usable(device)
+    chosen = None if device is None else distributed.usable(device)
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
     with _restoring(model), streams.plain_modes(entry), evaluating(model):
@@ -65,13 +67,13 @@ def calibrate(
             with blocks.moved(model.modules(), chosen):
                 ids = generation.write(model, targets, entry, samples, length)
             data = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        with ranks.together():
+        with distributed.together():
             found = reading.samples(model, data, tokenizer, length, samples or SAMPLES)
         found, keys = _share(found)
-        _warn_if_little(sum(ranks.gather(sum(sample.tokens for sample in found))), targets)
+        _warn_if_little(sum(distributed.gather(sum(sample.tokens for sample in found))), targets)
         plan = [f"{target.name} {target.spec.scheme}" for target in targets]
-        folder = None if resume is None or ranks.rank() else Path(resume)
-        with ranks.together():
+        folder = None if resume is None or distributed.rank() else Path(resume)
+        with distributed.together():
             journal = Journal(folder, _describe(model, [*keys, *plan]))
         walk = Walk(model, targets, journal, chosen)
         with walk.running(batches.join(found), entry) as steps:
@@ -121,8 +123,12 @@ def _share(samples: list[Batch]) -> tuple[list[Batch], list[str]]:
 
     Processes that were given the same data split it. Otherwise each keeps its own.
     """
-    keys = ranks.gather(digest(x for sample in samples for item in sample.items() for x in item))
-    return samples[ranks.rank() :: ranks.count()] if len(set(keys)) == 1 else samples, keys
+    keys = distributed.gather(
+        digest(x for sample in samples for item in sample.items() for x in item)
+    )
+    return samples[distributed.rank() :: distributed.count()] if len(
+        set(keys)
+    ) == 1 else samples, keys
 
 
 def _describe(model: nn.Module, settings: list[str]) -> Iterator[object]:

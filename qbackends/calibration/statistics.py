@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CalibrationError
+from ..integrations import distributed
 from ..selection import layer_name
-from . import ranks
 from .streams import Pair
 
 _STRIP = 192  # rows of XᵀX in one product: narrow strips skip nearly half of a symmetric matrix
@@ -93,7 +93,7 @@ def collect(
     product.triu_().add_(product.triu(1).T)
     for total in (product, cross):
         if total is not None:
-            ranks.add_up(total)
+            distributed.add_up(total)
             if not total.isfinite().all():
                 raise CalibrationError(
                     f"The inputs of {layer_name(name)} hold NaN or inf, or are too large to "
@@ -104,7 +104,7 @@ def collect(
     sources = [
         (weakref.ref(x), x._version) for x in inputs_at(layer, pairs) if not x.is_inference()
     ]
-    return Statistics(sum(ranks.gather(tokens)), product, cross, shareable, sources)
+    return Statistics(sum(distributed.gather(tokens)), product, cross, shareable, sources)
 
 
 def _rows(tensor: Tensor, real: Tensor | None, like: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from ..errors import CalibrationError, Error, describe
-from .batches import Batch
+from .data.batches import Batch
 
 
 class Stream(greenlet):

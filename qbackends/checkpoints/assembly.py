@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import planning, surgery
 from ..errors import QuantWarning, UsageError, WeightError
 from ..formats.base import FLOATS
-from ..installing import DEFAULT_HEAD, choose_backends, finish
-from ..marking import ORIGIN, is_quantized
 from ..methods import rtn
+from ..model import swap
+from ..model.mark import ORIGIN, is_quantized
+from ..model.plan import SchemeRequest, Target, make_plan
+from ..model.quantize import DEFAULT_HEAD, choose_backends, finish
 from ..nn.joined import concatenate
-from ..planning import SchemeRequest, Target
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
 from ..weight import QuantWeight
-from .hub import Hub
+from .checkpoint import Checkpoint, dotted
+from .containers.hub import Hub
+from .containers.writing import is_pretrained
 from .restoring import restore
 from .source import Source
-from .stored import Checkpoint, dotted
-from .writing import is_pretrained
 
 
 def source_of(
@@ -89,7 +89,7 @@ def assemble(
         selectors = choose_backends(targets, selector)
 
         def install(target: Target, weight: QuantWeight) -> nn.Module:
-            return surgery.install(model, target, weight, selectors[target.name])
+            return swap.install(model, target, weight, selectors[target.name])
 
         if calibration is not None and targets:
             from ..calibration import calibrate
@@ -152,24 +152,24 @@ def _plan(
     body = scheme is not None or (calibrated and is_float)
     with_head = head is not DEFAULT_HEAD or (body and is_float)
     for key in source.layout.new:
-        surgery.keep_float(source.layout.owner(key), "it is new: the checkpoint lacks it")
-    plan = planning.plan(model, scheme, skip, head)
+        swap.keep_float(source.layout.owner(key), "it is new: the checkpoint lacks it")
+    plan = make_plan(model, scheme, skip, head)
     reason = "no scheme was asked for" if is_float else "it is float in the checkpoint"
     targets = []
     for target in plan.targets:
-        if (with_head if target.is_head else body) and not surgery.float_reason(target.module):
+        if (with_head if target.is_head else body) and not swap.float_reason(target.module):
             target.spec = replace(target.spec, device=source.device)
             targets.append(_Stored(**vars(target), source=source))
         elif not is_float or with_head:
-            plan.floats.append((target.module, surgery.float_reason(target.module) or reason))
+            plan.floats.append((target.module, swap.float_reason(target.module) or reason))
     for names, experts in plan.experts:
         if body:
-            surgery.replace(model, names, experts)
+            swap.replace(model, names, experts)
         elif not is_float or with_head:
             plan.floats.append((model.get_submodule(names[0]), reason))
     if targets or not is_float:
         for module, why in plan.floats:
-            surgery.keep_float(module, why)
+            swap.keep_float(module, why)
     if not is_float and (scheme is not None or calibrated):
         source.checkpoint.note(
             "Layers that are already quantized stay as they are stored, since rounding twice "

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import planning
 from ..errors import CheckpointError, describe
 from ..formats import Contents, Format, groups
-from ..nn import floats, state
+from ..model.plan import find_heads, module_names
+from ..nn import float_layers, state
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement
 from ..nn.joined import Joined
@@ -22,11 +22,11 @@ from ..nn.scaled import Scaled
 from ..progress import track
 from ..scheme import Scheme
 from ..weight import QuantWeight
-from .layout import HEAD
+from .checkpoint import dotted
+from .containers.writing import is_pretrained
+from .conversions import row_numbers, traced_rows, tracer, untrace
+from .matching import HEAD
 from .portability import BLOCKS_ONLY, Unfit, declared_ties, split_block
-from .routes import row_numbers, traced_rows, tracer, untrace
-from .stored import dotted
-from .writing import is_pretrained
 
 
 def _own_tensors(name: str, module: nn.Module) -> dict[str, Tensor]:
@@ -126,7 +126,7 @@ class SharedExport:
         self._floats: list[str] = []
         self._stored_layers: list[str] = []
         self._heads: list[str] = []
-        self._head_layers = planning.heads(planning.places(model))
+        self._head_layers = find_heads(module_names(model))
         self._act_order = False
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -169,7 +169,7 @@ class SharedExport:
                     plain[dotted(name, "bias")] = module.bias
             elif not isinstance(module, Scaled) or self.layout.name == "awq":
                 plain |= _own_tensors(name, module)
-                if floats.is_linear(module):
+                if float_layers.is_linear(module):
                     self._floats += [name, *self._stored_names(name)]
         if self.layout.name == "awq":
             plain = _unit_scales(self.model, {name: self.modules[name] for name in names}) | plain

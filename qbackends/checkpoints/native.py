@@ -9,7 +9,7 @@ from ..formats import Format, Settings, Tensors
 from ..formats.base import take, take_scales
 from ..nn import state
 from ..weight import QuantWeight
-from .files import Entry
+from .containers.tensor_files import Entry
 
 NAME = "qbackends"
 

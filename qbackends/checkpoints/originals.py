@@ -11,14 +11,14 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..dequantization import WAS_QUANTIZED
 from ..errors import CheckpointError
-from ..marking import ORIGIN, pretrained
+from ..model.dequantize import WAS_QUANTIZED
+from ..model.mark import ORIGIN, pretrained
 from ..nn.linear import Linear
-from .atomic import is_weights
-from .files import Entry, open_tensors
-from .folder import SUFFIXES
-from .stored import Checkpoint
+from .checkpoint import Checkpoint
+from .containers.atomic import is_weights
+from .containers.folder import SUFFIXES
+from .containers.tensor_files import Entry, open_tensors
 
 DEQUANTIZED = {"qbackends": "dequantized"}
 """The metadata of a float file that we wrote from rounded weights, and that is no original."""

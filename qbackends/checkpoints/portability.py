@@ -13,17 +13,17 @@ from typing import Any
 
 from torch import nn
 
-from .. import planning
 from ..errors import CheckpointError
 from ..formats import Format, groups
-from ..nn import floats
+from ..model.plan import find_heads, make_plan, matches, module_names
+from ..nn import float_layers
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement
 from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
 from ..scheme import Scheme
-from .writing import is_pretrained
+from .containers.writing import is_pretrained
 
 BLOCKS_ONLY = ("gptq", "awq")
 """Their readers quantize one stack of repeated blocks, in one scheme."""
@@ -70,7 +70,7 @@ def check(model: nn.Module, layers: Mapping[str, Linear], layout: str) -> Scheme
     """Raise Unfit, or give the one scheme that every layer is written in, if ``layout`` has one."""
     if not layers:
         raise Unfit("no layer is quantized. Call qbackends.apply(model) first")
-    heads, ties = planning.heads(planning.places(model)), declared_ties(model)
+    heads, ties = find_heads(module_names(model)), declared_ties(model)
     for name, layer in layers.items():
         is_tied = layer._tied or f"{name}.weight" in (*ties, *ties.values())
         if (is_tied or layer in heads) and (is_tied or layout in BLOCKS_ONLY):
@@ -145,7 +145,7 @@ def _obstacle(model: Any, name: str, module: nn.Module, layout: str) -> str | No
     if isinstance(module, Scaled) and layout != "awq" and bool((module.scales != 1).any()):
         return f"'{name}' has AWQ's activation scales. Use the format 'awq'"
     if isinstance(module, Experts):
-        whole = all(isinstance(m, Linear) for m in module.modules() if floats.is_linear(m))
+        whole = all(isinstance(m, Linear) for m in module.modules() if float_layers.is_linear(m))
         if layout == "bitsandbytes" or arrangement(module).has_bias or not whole:
             return f"its readers cannot rebuild the experts '{name}'. Use skip=['experts']"
     if isinstance(module, Linear):
@@ -158,7 +158,7 @@ def _obstacle(model: Any, name: str, module: nn.Module, layout: str) -> str | No
 
 
 def _first_match(patterns: Iterable[str], name: str) -> str | None:
-    return next((pattern for pattern in patterns if planning.matches(pattern, name)), None)
+    return next((pattern for pattern in patterns if matches(pattern, name)), None)
 
 
 def _check_blocks(model: nn.Module, layers: Collection[str], layout: str) -> None:
@@ -168,7 +168,7 @@ def _check_blocks(model: nn.Module, layers: Collection[str], layout: str) -> Non
             f"Use skip={outside}, or the format 'compressed-tensors'"
         )
     stack = split_block(next(iter(layers)))[0]
-    for target in planning.plan(model, head=None).targets:
+    for target in make_plan(model, head=None).targets:
         if split_block(target.name)[0] == stack:
             raise Unfit(
                 f"its readers take every layer of a block for quantized, and '{target.name}' is "
@@ -180,5 +180,5 @@ def check_classes(skeleton: nn.Module, names: Iterable[str], layout: str) -> Non
     """bitsandbytes' reader passes over subclasses of ``nn.Linear``, such as Falcon's."""
     for name in names if layout == "bitsandbytes" else ():
         module = skeleton.get_submodule(name)
-        if type(module) is not nn.Linear and not floats.is_conv1d(module):
+        if type(module) is not nn.Linear and not float_layers.is_conv1d(module):
             raise Unfit(f"its readers pass over a {type(module).__name__} such as '{name}'")

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import planning, surgery
 from ..interface import LayerSpec
-from ..nn import floats, ties
+from ..model import swap
+from ..model.plan import find_heads, module_names
+from ..nn import float_layers, ties
 from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined, concatenate
 from ..nn.linear import Linear
 from ..progress import track
 from ..selection import Selector
 from ..weight import QuantWeight
+from .checkpoint import dotted
 from .source import Rows, Source
-from .stored import dotted
 
 UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was dequantized"
 
@@ -25,8 +26,8 @@ UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was d
 def restore(source: Source, selector: Selector) -> None:
     """Replace each module whose weight is stored quantized."""
     model, layout = source.model, source.layout
-    modules = planning.places(model)
-    heads = planning.heads(modules)
+    modules = module_names(model)
+    heads = find_heads(modules)
     quantized = {
         module: names
         for module, names in modules.items()
@@ -42,21 +43,21 @@ def restore(source: Source, selector: Selector) -> None:
         new: nn.Module | None = None
         if is_experts(module):
             new = _experts(source, names[0], module, selector)
-        elif floats.obstacle(module) is None:
+        elif float_layers.obstacle(module) is None:
             new = _linear(source, names[0], module, selector, module in heads or bool(tied))
         if new is None:
-            surgery.keep_float(module, UNPACKED)
+            swap.keep_float(module, UNPACKED)
             continue
         weight = module._parameters.get("weight")
-        new = surgery.replace(model, names, new)
+        new = swap.replace(model, names, new)
         if isinstance(new, Linear):
             sharers.setdefault(id(weight), []).append(new)
             ties.share(sharers[id(weight)])
         for table in tied if isinstance(new, Linear) else ():
-            surgery.tie(model, quantized[table], new)  # type: ignore[arg-type]
+            swap.tie(model, quantized[table], new)  # type: ignore[arg-type]
             tables.remove(table)
     for table in tables:
-        surgery.keep_float(table, UNPACKED)
+        swap.keep_float(table, UNPACKED)
 
 
 def _linear(
@@ -69,10 +70,10 @@ def _linear(
     if rows.order is not None:
         return None
     source.fill_bias(name, module)
-    dtype, bias = module.weight.dtype, floats.bias(module)
+    dtype, bias = module.weight.dtype, float_layers.bias(module)
     if len(rows.parts) == 1:
         layer = _layer(source, name, rows.parts[0], bias, dtype, selector, is_head)
-        surgery.inherit(layer, module)
+        swap.inherit(layer, module)
         return layer
     sizes = [p.out_features if isinstance(p, QuantWeight) else len(p) for p in rows.parts]
     biases = [None] * len(sizes) if bias is None else bias.split(sizes)
@@ -142,7 +143,7 @@ def _layer(
     if isinstance(weight, Tensor):
         layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         layer.weight, layer.bias = nn.Parameter(weight.to(device, dtype).contiguous()), bias  # type: ignore[assignment]
-        surgery.keep_float(layer, "it is float in the checkpoint")
+        swap.keep_float(layer, "it is float in the checkpoint")
         return layer
     if is_head:
         sizes = weight.in_features, weight.out_features

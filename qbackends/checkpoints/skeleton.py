@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError, UsageError, describe
-from . import legacy
+from . import remote_code
+from .containers.jsonfile import read_json, unquoted
 from .isolation import Isolated
-from .jsonfile import read_json, unquoted
 
 COUNT_LIMIT = 10_000
 """The most layers, experts or the like that a config may claim."""
@@ -50,7 +50,7 @@ def make_config(values: dict[str, Any], file: Path) -> Any:
     """transformers' config object for the contents of ``file``. Remote code never runs."""
     classes = need_transformers().CONFIG_MAPPING
     try:
-        values = legacy.translate(values)
+        values = remote_code.translate(values)
         model_type = values.get("model_type")
         if not isinstance(model_type, str) or model_type not in classes:
             raise CheckpointError(

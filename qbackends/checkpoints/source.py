@@ -18,11 +18,11 @@ from ..formats.base import FLOATS
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight, block_elements, row_blocks
-from . import ranges, skeleton
-from .files import Entry
-from .layout import Layout
-from .routes import Route, is_transposed, row_numbers, traced_rows, tracer, untrace
-from .stored import Checkpoint, Layer, dotted, files_of
+from . import config_limits, skeleton
+from .checkpoint import Checkpoint, Layer, dotted, files_of
+from .containers.tensor_files import Entry
+from .conversions import Route, is_transposed, row_numbers, traced_rows, tracer, untrace
+from .matching import Layout
 
 _CHUNK = 1 << 21
 """The weights that are read at once to be quantized on the CPU."""
@@ -94,7 +94,7 @@ class Source:
         if config is None or not (wanted or type(config).__module__.startswith("transformers.")):
             config = skeleton.make_config(self.checkpoint.config, file)
         vars(config).pop("quantization_config", None)
-        ranges.check(config.to_dict(), file)
+        config_limits.check(config.to_dict(), file)
         config.name_or_path = str(self.checkpoint.folder)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..formats import groups
-from ..nn import floats
+from ..nn import float_layers
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
 from ..scheme import Scheme
@@ -65,7 +65,7 @@ def _unlike_parts(model: nn.Module) -> str | None:
             kinds = {
                 str(child.scheme) if isinstance(child, Linear) else "float": part
                 for part in parts
-                if (child := children.get(part)) is not None and floats.is_linear(child)
+                if (child := children.get(part)) is not None and float_layers.is_linear(child)
             }
             if len(kinds) > 1:
                 found = " and ".join(f"'{part}' is {kind}" for kind, part in kinds.items())

@@ -40,15 +40,16 @@ def convert(
     """Rewrite a checkpoint in another format, exactly; or say what would be lost, and stop."""
     import torch
 
-    from ..checkpoints import rewriting, saving
+    from ..checkpoints import commands
     from ..checkpoints.assembly import parse_dtype
-    from ..checkpoints.hub import Hub
-    from ..checkpoints.stored import Checkpoint
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..checkpoints.containers.hub import Hub
+    from ..checkpoints.save import FLOAT, parse_format
 
-    format = saving.parse_format(format)
-    if dtype is not None and format != saving.FLOAT:
+    format = parse_format(format)
+    if dtype is not None and format != FLOAT:
         raise UsageError("--dtype is that of a float checkpoint. Add --format float, or drop it.")
-    wanted: Any = parse_dtype(dtype, torch.device("cpu")) if format == saving.FLOAT else None
+    wanted: Any = parse_dtype(dtype, torch.device("cpu")) if format == FLOAT else None
     check_output(out)
     checkpoint = Checkpoint(
         source, config=config, ignore=ignore or (), hub=Hub(revision), whole=True
@@ -56,7 +57,7 @@ def convert(
     if checkpoint.format is None:
         raise UsageError(f"{source} is a float checkpoint. Use `qbackends quantize`.")
     wanted = checkpoint.float_dtypes()[0] if wanted == "auto" else wanted
-    written = rewriting.write_beside(rewriting.convert(checkpoint, wanted), checkpoint, out, format)
+    written = commands.write_beside(commands.convert(checkpoint, wanted), checkpoint, out, format)
     is_exact = wanted is None or wanted.itemsize > 2
     fate = "unchanged" if is_exact else f"rounded to {str(wanted).removeprefix('torch.')}"
     print(escape(f"Wrote {out}: {checkpoint.format.name} -> {written}, with every weight {fate}."))

@@ -15,8 +15,9 @@ def doctor(
     timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for a backend.")] = 180,
 ) -> None:
     """Show the machine, the versions, and what each backend can do here. Exits 1 if none runs."""
-    from .. import diagnosis, registry
+    from .. import registry
     from ..progress import track
+    from . import diagnosis
 
     with redirect_stdout(sys.stderr):  # a plugin may print as it loads
         registry.automatic()  # raises, with the remedy, if nothing is installed

@@ -43,9 +43,9 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and how far a quantized model is from the float one."""
     from .. import evaluation
-    from ..loading import load
+    from ..checkpoints.load import load
+    from ..model.plan import parse_head
     from ..nn.linear import Linear
-    from ..planning import parse_head
 
     if (calibration is not None or head is not None) and scheme is None:
         raise UsageError("--calibration and --head are for quantizing. Add --scheme int4.")

@@ -49,9 +49,9 @@ def generate(
     with console.status("Starting torch"):
         import qbackends
 
-        from ..checkpoints.hub import Hub
-        from ..checkpoints.stored import Checkpoint
-        from ..planning import parse_head
+        from ..checkpoints.checkpoint import Checkpoint
+        from ..checkpoints.containers.hub import Hub
+        from ..model.plan import parse_head
         from ..selection import Selector
 
     selector = Selector(backend or None)

@@ -16,9 +16,9 @@ def inspect(
     revision: Revision = None,
 ) -> None:
     """Show a checkpoint's format, schemes, sizes and damage. Exits 1 if it is damaged."""
-    from ..checkpoints.hub import Hub
-    from ..checkpoints.inspection import examine
-    from ..checkpoints.stored import Checkpoint
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..checkpoints.containers.hub import Hub
+    from ..checkpoints.inspect import examine
 
     found = examine(Checkpoint(checkpoint, hub=Hub(revision)))
     print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(map(escape, _lines(found))))

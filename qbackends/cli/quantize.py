@@ -38,12 +38,13 @@ def quantize(
     revision: Revision = None,
 ) -> None:
     """Quantize a checkpoint a layer at a time, and save it with the folder's other files."""
-    from ..checkpoints import rewriting, saving
-    from ..checkpoints.hub import Hub
-    from ..checkpoints.stored import Checkpoint
+    from ..checkpoints import commands
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..checkpoints.containers.hub import Hub
+    from ..checkpoints.save import parse_format
     from ..reporting import layers_text, report, saving_text
 
-    format = saving.parse_format(format)
+    format = parse_format(format)
     check_output(out)
     if calibration is None and (samples or length):
         raise UsageError("--samples and --length size the calibration data. Add --calibration.")
@@ -61,9 +62,9 @@ def quantize(
         ranks = torchrun(device)
     with ranks as (rank, where):
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
-        result = rewriting.quantize(checkpoint, scheme, format, skip or (), head, data, options)
+        result = commands.quantize(checkpoint, scheme, format, skip or (), head, data, options)
         if rank == 0:
-            written = rewriting.write_beside(result, checkpoint, out, format)
+            written = commands.write_beside(result, checkpoint, out, format)
             if calibration is not None:
                 journal.discard(resume)
             kinds = layers_text([row.scheme for row in report(result).layers])

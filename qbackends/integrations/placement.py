@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from .. import planning, surgery
 from ..errors import UsageError
+from ..model import swap
+from ..model.plan import Target, module_names
 from ..nn import sharded
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
 from ..nn.joined import Joined
 from ..nn.linear import Linear
-from ..planning import Target
 
 
 def is_offloaded(name: str, device_map: dict[str, Any]) -> bool:
@@ -72,7 +72,7 @@ def shard(model: Any, distributed_config: Any, mesh_manager: Any) -> None:
     transformers splits float layers only. So it gets empty ones, and the parts that it gives each
     rank are then cut from the quantized weights.
     """
-    modules = planning.places(model)
+    modules = module_names(model)
     for module, names in modules.items():
         if isinstance(module, Experts | Joined):
             raise UsageError(
@@ -87,15 +87,15 @@ def shard(model: Any, distributed_config: Any, mesh_manager: Any) -> None:
     for module, names in modules.items():
         if isinstance(module, Embedding):
             targets[module.head].tied.append(names)
-            surgery.replace(model, names, module._as_float())
+            swap.replace(model, names, module._as_float())
     for target in targets.values():
-        surgery.replace(model, target.names, target.module)
+        swap.replace(model, target.names, target.module)
     model.maybe_distribute_model(model, distributed_config, mesh_manager)
     del modules, layers
     with sharded.together(True):
         while targets:
             layer, target = targets.popitem()
-            surgery.install(model, target, layer.unpack(), layer._selector)
+            swap.install(model, target, layer.unpack(), layer._selector)
 
 
 def _empty(layer: Linear) -> nn.Linear:

@@ -13,14 +13,15 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import installing, marking, planning, surgery
-from ..dequantization import dequantize
 from ..errors import CheckpointError, UsageError
-from ..marking import METHOD
 from ..methods import rtn
-from ..nn import floats, sharded, state
+from ..model import swap
+from ..model.dequantize import dequantize
+from ..model.mark import METHOD, is_quantized, pretrained
+from ..model.plan import Plan, SchemeRequest, make_plan
+from ..model.quantize import choose_backends, finish
+from ..nn import float_layers, sharded, state
 from ..nn.experts import arrangement
-from ..planning import Plan, SchemeRequest
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
@@ -47,7 +48,7 @@ class QuantConfig(QuantizationConfigMixin):
         self.quant_method, self.version = quant_method, version
         self.scheme, self.backend, self.head = scheme, backend, head
         self.skip = [skip] if isinstance(skip, str) else list(skip or ())
-        planning.plan(nn.Identity(), scheme, (), head)  # refuses an unknown scheme now
+        make_plan(nn.Identity(), scheme, (), head)  # refuses an unknown scheme now
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold: a function or a backend's class is left out."""
@@ -159,7 +160,9 @@ class Quantizer(HfQuantizer):
             if value.shape != wanted.shape:
                 raise CheckpointError(f"'{key}' is {list(value.shape)}, not {list(wanted.shape)}.")
             others[key] = value.new_full((), torch.nan, dtype=wanted.dtype).expand(value.shape)
-            if floats.is_conv1d(owner) or (value.ndim == 3 and arrangement(owner).is_transposed):
+            if float_layers.is_conv1d(owner) or (
+                value.ndim == 3 and arrangement(owner).is_transposed
+            ):
                 value = value.mT
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
@@ -171,22 +174,22 @@ class Quantizer(HfQuantizer):
             self._open(model)
         else:
             self._install(model)
-        installing.finish(model)
+        finish(model)
         return model
 
     def _plan(self, model: nn.Module) -> Plan:
         config = self.quantization_config
-        return planning.plan(model, config.scheme, config.skip, config.head)
+        return make_plan(model, config.scheme, config.skip, config.head)
 
     def _install(self, model: nn.Module) -> None:
         plan, selector = self._plan(model), Selector.of(self.quantization_config.backend)
         for names, experts in plan.experts:
-            surgery.replace(model, names, experts)
+            swap.replace(model, names, experts)
         streamed = {
             name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
         }
         with sharded.together(self._is_sharded):
-            selectors = installing.choose_backends(plan.targets, selector)
+            selectors = choose_backends(plan.targets, selector)
         for target in plan.targets:
             weight = self._weights.pop(target.name, None)
             if weight is None and target.name in streamed:
@@ -194,14 +197,14 @@ class Quantizer(HfQuantizer):
                 continue
             if weight is None:
                 weight = _rounded(target.name, target.matrix(), target.spec.scheme)
-            surgery.install(model, target, weight, selectors[target.name])
+            swap.install(model, target, weight, selectors[target.name])
         if self._weights:
             raise UsageError(
                 f"The scheme function chose {layer_name(next(iter(self._weights)))} once and not "
                 "the next time. It must depend on a layer's name, type and shape alone."
             )
         for module, reason in plan.floats:
-            surgery.keep_float(module, reason)
+            swap.keep_float(module, reason)
 
     def _set_aside(self, model: Any, files: list[str] | None) -> None:
         """Empty the model, so that transformers reads nothing: it would not check what it read."""
@@ -243,8 +246,8 @@ class Quantizer(HfQuantizer):
 
 def attach(model: nn.Module) -> None:
     """Give each quantized transformers model inside ``model`` the quantizer that it asks for."""
-    for module, is_outer in marking.pretrained(model):
-        if is_outer and marking.is_quantized(module) and "hf_quantizer" not in vars(module):
+    for module, is_outer in pretrained(model):
+        if is_outer and is_quantized(module) and "hf_quantizer" not in vars(module):
             module.hf_quantizer = Quantizer(QuantConfig())
 
 

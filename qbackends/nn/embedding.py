@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from ..errors import WeightError
 from ..integrations import peft
-from . import conversion, lazy, state, ties
+from . import lazy, state, ties, to_float
 from .derived import Derived
 from .linear import Linear
 
@@ -44,7 +44,7 @@ class Embedding(Derived):
             ties.attach(self, head)
         elif isinstance(value, nn.Parameter):
             old = self.head
-            conversion.become({self: self._as_float(value)})
+            to_float.become({self: self._as_float(value)})
             old._tied = bool(ties.embeddings(old))
         else:
             raise WeightError(
@@ -55,12 +55,12 @@ class Embedding(Derived):
     def _as_float(self, weight: Tensor | None = None) -> nn.Module:
         """A float embedding with this one's values and hooks."""
         weights = {"weight": self.head._parameter() if weight is None else weight}
-        embedding: nn.Module = conversion.rebuilt(self, self._origin[1], weights, {"head"})
+        embedding: nn.Module = to_float.rebuilt(self, self._origin[1], weights, {"head"})
         return embedding
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if peft.is_copying():
-            return conversion.reduced(self._as_float())
+            return to_float.reduced(self._as_float())
         return super().__reduce_ex__(protocol)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import WeightError
-from . import conversion, state
+from . import state, to_float
 from .derived import Derived
 
 
@@ -103,8 +103,8 @@ class Experts(Derived):
             if held.has_bias:
                 biases = [joined(expert, projection, "bias") for expert in experts.values()]
                 stacks[f"{projection}_bias"] = torch.stack(biases)
-        module: nn.Module = conversion.rebuilt(
-            self, self._origin[1], conversion.parameters(stacks), {"_count", *experts}
+        module: nn.Module = to_float.rebuilt(
+            self, self._origin[1], to_float.parameters(stacks), {"_count", *experts}
         )
         return module
 

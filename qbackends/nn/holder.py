@@ -18,7 +18,7 @@ from ..process import kept_for_worker
 from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
 from ..weight import QuantWeight
-from . import conversion, layouts, offload, rewrite, state
+from . import descriptors, offload, requantize, state, to_float
 
 H = TypeVar("H", bound="Holder")
 
@@ -111,7 +111,7 @@ class Holder(nn.Linear):
             from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
 
         weights = {"weight": self._parameter() if weight is None else weight}
-        layer: nn.Module = conversion.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
+        layer: nn.Module = to_float.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
         return layer
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -128,7 +128,7 @@ class Holder(nn.Linear):
         with torch.inference_mode(False):
             weights: dict[str, Tensor] = {"weight": nn.Parameter(self._values(self.spec.dtype))}
         without = _ONLY_WHEN_QUANTIZED | {"nf", "nx"}
-        return conversion.reduced(conversion.rebuilt(self, nn.Linear, weights, without))
+        return to_float.reduced(to_float.rebuilt(self, nn.Linear, weights, without))
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Without the kernel: tools that split or wrap a model must see this layer as a leaf."""
@@ -231,7 +231,7 @@ class Holder(nn.Linear):
         saved, shared = fields.pop("_saved", None), fields.pop("_shared", None)
         nn.Module.__setstate__(self, fields)
         if shared is not None:
-            kernel = layouts.restore(*shared)
+            kernel = descriptors.restore(*shared)
             self._modules["kernel"] = _enrolled(kernel, Choice(type(kernel), {}))
             return
         entries, dtype = saved
@@ -248,11 +248,11 @@ class Holder(nn.Linear):
     def _reduce_for_worker(self) -> tuple[Any, ...]:
         """Give another process the packed tensors themselves, so that both share one copy."""
         kernel: Any = self.kernel
-        if not layouts.is_portable(kernel.layout_for_ops):
+        if not descriptors.is_portable(kernel.layout_for_ops):
             return object.__new__, (type(self),), self.__getstate__()
         fields = nn.Module.__getstate__(self)
         fields["_modules"] = {k: v for k, v in self._modules.items() if k != "kernel"}
-        fields["_shared"] = (kernel.layout_for_ops, layouts.tensors_of(kernel))
+        fields["_shared"] = (kernel.layout_for_ops, descriptors.tensors_of(kernel))
         return object.__new__, (type(self),), fields
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -282,7 +282,7 @@ class Holder(nn.Linear):
             values = values.T if self._was_conv1d and values.ndim == 2 else values
             old = self.unpack()
             dtype = self.spec.dtype
-            self._place(rewrite.reloaded(old, values, dtype, layer_name(self._name)), dtype)
+            self._place(requantize.reloaded(old, values, dtype, layer_name(self._name)), dtype)
         elif present:
             weight = state.read(entries, prefix)
             if (weight.out_features, weight.in_features) != (self.out_features, self.in_features):
@@ -317,5 +317,5 @@ def _enrolled(kernel: QuantLinear, choice: Choice) -> QuantLinear:
             if isinstance(value, Tensor):
                 module._buffers[name] = vars(module).pop(name)
         module._non_persistent_buffers_set = set(module._buffers)
-    vars(kernel).update(layout_for_ops=layouts.layout_of(kernel), chosen_by=choice)
+    vars(kernel).update(layout_for_ops=descriptors.layout_of(kernel), chosen_by=choice)
     return kernel

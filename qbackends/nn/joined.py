@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..weight import QuantWeight, narrowed
-from . import conversion, state
+from . import state, to_float
 
 
 def concatenate(weights: Sequence[QuantWeight]) -> QuantWeight | None:
@@ -53,8 +53,8 @@ class Joined(nn.ModuleList):
         parts: list[Any] = list(self)
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
         weights = {"weight": torch.cat([part.weight for part in parts]), "bias": bias}
-        layer: nn.Module = conversion.rebuilt(
-            self, nn.Linear, conversion.parameters(weights), set(self._modules)
+        layer: nn.Module = to_float.rebuilt(
+            self, nn.Linear, to_float.parameters(weights), set(self._modules)
         )
         return layer
 

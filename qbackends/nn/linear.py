@@ -16,14 +16,14 @@ from torch.compiler import is_compiling
 from .. import registry, trial
 from ..errors import BackendError, InputError, QuantWarning, UsageError, describe
 from ..formats.base import FLOATS
+from ..integrations.pytorch import any_autocast, is_plain, is_traced, is_transformed
 from ..interface import QuantLinear
 from ..methods import rtn
 from ..process import fork_safe
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
-from . import floats, lazy, ops, rewrite, ties
-from .eager import any_autocast, is_plain, is_traced, is_transformed
+from . import float_layers, lazy, ops, requantize, ties
 from .holder import Holder
 
 _fallback_lock = fork_safe(threading.Lock())
@@ -41,13 +41,13 @@ class Linear(Holder):
         backend: BackendRequest = None,
     ) -> Linear:
         """Round an ``nn.Linear`` or a ``Conv1D`` (int8 by default), and leave it untouched."""
-        obstacle = floats.obstacle(module)
+        obstacle = float_layers.obstacle(module)
         if obstacle is not None:
             raise UsageError(f"Cannot quantize this {type(module).__name__}: {obstacle}.")
-        matrix, selector = floats.matrix(module), Selector.of(backend)
+        matrix, selector = float_layers.matrix(module), Selector.of(backend)
         parsed = Scheme.parse("int8" if scheme is None else scheme, matrix.shape[1])
         rtn.check_float(matrix, f"The weight of {module}")
-        bias = floats.bias(module)
+        bias = float_layers.bias(module)
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         layer = cls(rtn.quantize(matrix, parsed), bias, backend=selector, dtype=matrix.dtype)
@@ -96,7 +96,7 @@ class Linear(Holder):
         new: QuantWeight | None
         shape = values.shape if isinstance(values, Tensor) else ()
         if self._tied and shape[1:] == (self.in_features,) and shape[0] != self.out_features:
-            new = rewrite.resized(self.unpack(), values, self.spec.dtype, layer_name(self._name))
+            new = requantize.resized(self.unpack(), values, self.spec.dtype, layer_name(self._name))
         elif (new := self._requantized(values)) is None:
             return
         for layer in ties.layers(self):
@@ -116,7 +116,7 @@ class Linear(Holder):
         if isinstance(source, Linear) and values.shape == self.weight.shape and runs(source.scheme):
             return source.unpack().to(spec.device)
         old = self.unpack()
-        new = rewrite.requantize(old, values, spec.dtype, layer_name(self._name), runs)
+        new = requantize.requantize(old, values, spec.dtype, layer_name(self._name), runs)
         if new is old:
             return None
         if self._rewritten:
@@ -180,7 +180,7 @@ class Linear(Holder):
             y = self._product(kernel, x)
         if bias is not None:
             y = biased(y, bias)
-        return y.reshape(*shape[:-1], spec.out_features)  # type: ignore[no-any-return]
+        return y.reshape(*shape[:-1], spec.out_features)
 
     def _embed(self, ids: Tensor) -> Tensor:
         """The weight's rows at ``ids``, as ``nn.Embedding`` would give them."""

@@ -1,6 +1,6 @@
 """A kernel's products as ``torch.library`` operators, so that no plugin need be traceable.
 
-An operator takes a kernel apart, as ``layouts`` describes.
+An operator takes a kernel apart, as ``descriptors`` describes.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from torch import Tensor
 
 from .. import trial
 from ..errors import InputError, QuantWarning, describe
+from ..integrations.pytorch import any_autocast
 from ..interface import QuantLinear
 from ..weight import QuantWeight
-from .eager import any_autocast
-from .layouts import restore, spec_of, tensors_of
+from .descriptors import restore, spec_of, tensors_of
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)  # torch 2.6 cannot tell
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..integrations import peft
-from . import floats
+from . import float_layers
 
 
 class Scaled(nn.Module):
@@ -24,7 +24,8 @@ class Scaled(nn.Module):
         found = [
             name
             for name, child in parent.named_children()
-            if floats.is_linear(child) and floats.matrix(child).shape[1] == len(self.scales)
+            if float_layers.is_linear(child)
+            and float_layers.matrix(child).shape[1] == len(self.scales)
         ]
         return found[-1] if found else None
 

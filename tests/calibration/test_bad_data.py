@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import qbackends
 from qbackends import CalibrationError, QuantWarning, UsageError
-from qbackends.calibration import data, files
-from qbackends.calibration.batches import Batch
+from qbackends.calibration.data import files, sources
+from qbackends.calibration.data.batches import Batch
 from qbackends.cli import app
 
 ONE, TWO = "The cafe opens at nine.", "It shuts at five."
@@ -31,7 +31,7 @@ def read(tiny, tokenizer):
     model = tiny()
 
     def text(source, length=None, windows=64):
-        found = data.samples(model, source, tokenizer, length, windows)
+        found = sources.samples(model, source, tokenizer, length, windows)
         return "".join(tokenizer.decode(sample.kwargs["input_ids"][0]) for sample in found)
 
     return text
@@ -181,9 +181,9 @@ def test_a_chat_whose_content_is_not_text(read, content):
 
 def test_fields_that_do_not_match_the_token_ids():
     model = torch.nn.Sequential(torch.nn.Embedding(8, 4))
-    assert data.samples(model, {"input_ids": [1, 2], "labels": []}, None, None, 1)[0].tokens == 2
+    assert sources.samples(model, {"input_ids": [1, 2], "labels": []}, None, None, 1)[0].tokens == 2
     with pytest.raises(CalibrationError, match="'attention_mask' has the shape"):
-        data.samples(model, {"input_ids": [1, 2], "attention_mask": [1]}, None, None, 1)
+        sources.samples(model, {"input_ids": [1, 2], "attention_mask": [1]}, None, None, 1)
 
 
 def nested(value, depth, wrap=lambda inner: [inner]):
@@ -219,7 +219,7 @@ def test_paths_that_cannot_exist(read):
 
 def test_a_vast_request_reads_small_data_and_refuses_large(read, write, monkeypatch):
     assert read(write("a.txt", BOTH), windows=10**30) == BOTH
-    monkeypatch.setattr(data, "MOST_TOKENS", 1000)
+    monkeypatch.setattr(sources, "MOST_TOKENS", 1000)
     chat = json.dumps([{"role": "user", "content": ONE}]) + "\n"
     for line in (ONE, LINE, chat, "[5, 6]\n"):
         path = write("a.txt", line * 501)
@@ -229,11 +229,11 @@ def test_a_vast_request_reads_small_data_and_refuses_large(read, write, monkeypa
 
 
 def test_a_vast_length_on_a_model_with_no_limit(tiny, tokenizer, monkeypatch):
-    monkeypatch.setattr(data, "_MOST_LENGTH", 30)
+    monkeypatch.setattr(sources, "_MOST_LENGTH", 30)
     model = tiny("mamba")
-    assert data.samples(model, [[5, 6], ONE], tokenizer, 10**30, 1)[1].tokens == len(ONE)
+    assert sources.samples(model, [[5, 6], ONE], tokenizer, 10**30, 1)[1].tokens == len(ONE)
     with pytest.raises(CalibrationError, match="shorter length"):
-        data.samples(model, BOTH, tokenizer, 10**9, 1)
+        sources.samples(model, BOTH, tokenizer, 10**9, 1)
 
 
 @pytest.mark.parametrize(
@@ -333,7 +333,7 @@ def outcome(tiny, tokenizer):
 
     def attempt(source):
         try:
-            return data.samples(model, source, tokenizer, 16, 4)
+            return sources.samples(model, source, tokenizer, 16, 4)
         except CalibrationError as error:
             return error
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import qbackends
 from qbackends import CalibrationError, QuantWarning
-from qbackends.calibration import data
+from qbackends.calibration.data import sources
 
 DOCUMENTS = ["Café “Zoë” opens at nine.\nIt shuts at five.", 'Say "hi"; then, go.', "The end"]
 TEXT = "\n\n".join(DOCUMENTS)
@@ -27,7 +27,7 @@ def read(tiny, tokenizer):
     model = tiny()
 
     def rows(source, length=None, windows=64):
-        found = data.samples(model, source, tokenizer, length, windows)
+        found = sources.samples(model, source, tokenizer, length, windows)
         return [sample.kwargs["input_ids"][0].tolist() for sample in found]
 
     return rows
@@ -215,12 +215,12 @@ def test_each_window_starts_as_the_tokenizer_starts_a_text(tiny, folder):
 
     framing = AutoTokenizer.from_pretrained(folder)
     framing.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", None, [("<s>", 1)])
-    found = data.samples(tiny(), TEXT, framing, 16, 3)
+    found = sources.samples(tiny(), TEXT, framing, 16, 3)
     assert [(s.tokens, int(s.kwargs["input_ids"][0, 0])) for s in found] == [(16, 1)] * 3
 
 
 def test_rows_longer_than_the_model_takes_are_split(tiny, tokens):
-    found = data.samples(tiny("gpt2", n_positions=16), tokens(1, 40), None, None, None)
+    found = sources.samples(tiny("gpt2", n_positions=16), tokens(1, 40), None, None, None)
     assert [sample.tokens for sample in found] == [16, 16, 8]
 
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import qbackends
-from qbackends import CheckpointError, UsageError, planning
+from qbackends import CheckpointError, UsageError
 from qbackends.calibration import blocks, calibrate
 from qbackends.methods import gptq
+from qbackends.model import plan as planning
 
 
 def solve(model, data, scheme="int4-g32", **options):

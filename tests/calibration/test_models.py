@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 import qbackends
-from qbackends import CalibrationError, QuantWarning, planning
-from qbackends.calibration import batches, data, statistics
+from qbackends import CalibrationError, QuantWarning
+from qbackends.calibration import statistics
+from qbackends.calibration.data import batches, sources
 from qbackends.calibration.journal import Journal
-from qbackends.calibration.walk import Walk
+from qbackends.calibration.sequential import Walk
+from qbackends.model import plan as planning
 
 
 def quantize(model, calibration=None, scheme="int3-g32", **options):
@@ -52,7 +54,7 @@ def test_any_architecture_beats_rounding_on_fresh_data(tiny, tokens, family):
 def test_watching_finds_the_layers_that_write_to_the_residual_stream(tiny, tokens, family, writers):
     model = tiny(family, num_hidden_layers=2)
     walk = Walk(model, planning.plan(model, "int8").targets, Journal(None, ()), None)
-    found = batches.join(data.samples(model, tokens(4), None, None, None))
+    found = batches.join(sources.samples(model, tokens(4), None, None, None))
     with torch.no_grad(), walk.running(found, torch.device("cpu")) as steps:
         list(steps)
     assert list(walk.writers.values()) == [writers]

@@ -22,7 +22,7 @@ X86 = ["-mavx2", "-mfma", "-mf16c", "-O0", "-Dalways_inline=unused"]
 # A model, and what doctor says, with the package that the test has just built.
 PROGRAM = """
     import sys, torch, qbackends
-    from qbackends import diagnosis
+    from qbackends.cli import diagnosis
 
     finders = sys.meta_path  # an editable install's would find the extension in the checkout
     sys.meta_path = [finder for finder in finders if "editable" not in repr(finder)]

@@ -9,9 +9,9 @@ import torch
 
 import qbackends
 from qbackends import CheckpointError
-from qbackends.checkpoints import writing
-from qbackends.checkpoints.inspection import examine
-from qbackends.checkpoints.stored import Checkpoint
+from qbackends.checkpoints.checkpoint import Checkpoint
+from qbackends.checkpoints.containers import writing
+from qbackends.checkpoints.inspect import examine
 
 UP = "model.layers.1.mlp.up_proj"
 KINDS = [

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import qbackends
 from helpers import interrupted
-from qbackends.checkpoints import atomic
+from qbackends.checkpoints.containers import atomic
 from qbackends.cli import app
 
 REFERENCE = {"backend": "reference"}

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import qbackends
-from qbackends.checkpoints.saving import WRITABLE
+from qbackends.checkpoints.save import WRITABLE
 
 SAMPLES = Path(__file__).with_name("samples")
 COMMITTED = [

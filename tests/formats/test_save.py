@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import qbackends
-from qbackends.checkpoints import atomic, writing
+from qbackends.checkpoints.containers import atomic, writing
 
 REFERENCE = {"backend": "reference"}
 FAMILIES = [

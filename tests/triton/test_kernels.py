@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import qbackends
 from qbackends import registry, samples, tolerance
-from qbackends.nn import layouts
+from qbackends.nn import descriptors
 from qbackends_triton import tiles
 from qbackends_triton.layout import Layout
 from qbackends_triton.product import prepared
@@ -93,7 +93,11 @@ def test_the_gradient_is_cut_into_blocks_too():
 def test_a_program_from_before_the_key_still_runs():
     kernel, weight = build("int4-g64", 128, 8)
     del vars(kernel)["key"]
-    verify(layouts.restore(layouts.layout_of(kernel), layouts.tensors_of(kernel)), weight, 1)
+    verify(
+        descriptors.restore(descriptors.layout_of(kernel), descriptors.tensors_of(kernel)),
+        weight,
+        1,
+    )
 
 
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))

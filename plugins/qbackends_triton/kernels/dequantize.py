@@ -29,7 +29,7 @@ def dequantize(
     PTX: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """Fill block [count, columns] from that output and chunk on. A program does a chunk of OUTPUTS."""
+    """Fill block [count, columns] from that output and chunk on, one tile to a program."""
     CHUNK: tl.constexpr = 16 // BITS * PLANE
     chunks = (columns + (CHUNK - 1)) // CHUNK
     chunk = tl.program_id(0) % chunks

@@ -8,7 +8,7 @@ import triton
 
 @triton.constexpr_function
 def decode_pair(shift: int, bits: int, book: str, bfloat: bool) -> str:
-    """For the codes at bit ``shift``. ``book`` is 16 floats in hex, each with its low byte first."""
+    """For the codes at bit ``shift``. ``book`` is 16 little-endian floats, in hex."""
     return str(look_up(shift, book) if book else center(shift, bits, bfloat))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled, nn
 
-from ..eager import is_plain
+from ...integrations.pytorch import is_plain
 from . import steps
 from .decoding import Attend
 from .matching import Matcher

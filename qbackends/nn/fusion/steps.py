@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from ..eager import is_plain
+from ...integrations.pytorch import is_plain
 from . import recognition
 from .rebinding import Function, Scope, rebound
 from .recognition import Step

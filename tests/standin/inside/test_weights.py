@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import qbackends
-from qbackends import LayerSpec, Scheme, diagnosis, samples, tolerance
+from qbackends import LayerSpec, Scheme, samples, tolerance
+from qbackends.cli import diagnosis
 from qbackends.methods import gptq, rtn
 from qbackends.methods.hessian import Hessian
 from standin import FIRST, counting

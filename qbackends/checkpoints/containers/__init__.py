@@ -1,0 +1,1 @@
+"""Where a checkpoint's settings and tensors are stored, whatever format the layers are in."""

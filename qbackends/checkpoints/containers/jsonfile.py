@@ -1,0 +1,80 @@
+"""Settings files, as tools write them and as people save them."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ...errors import CheckpointError, describe
+
+SIZE_LIMIT = 100_000_000
+DEPTH_LIMIT = 32
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?")
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8, 16 or 32, with or without a byte-order mark."""
+    try:
+        if file.stat().st_size > SIZE_LIMIT:
+            raise ValueError(f"it is larger than {SIZE_LIMIT} bytes")
+        data = file.read_bytes()
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")
+        value = json.loads(text, object_pairs_hook=_table)
+        if not isinstance(value, dict):
+            raise ValueError("it does not hold a table of settings")
+        _check_depth(value, DEPTH_LIMIT)
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{file} cannot be read as JSON ({describe(error)}). Repair or restore it."
+        ) from error
+    return value
+
+
+def write_json(file: Path, value: dict[str, Any]) -> None:
+    file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
+    match pairs:
+        case [("__float__", "Infinity" | "-Infinity" | "NaN" as word)]:  # transformers' spelling
+            return float(word)
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) is not value and table[key] != value:
+            raise ValueError(f"'{key}' is given twice, as {table[key]!r} and as {value!r}")
+    return table
+
+
+def _check_depth(value: Any, allowed: int) -> None:
+    if isinstance(value, dict | list):
+        if not allowed:
+            raise ValueError(f"it nests deeper than {DEPTH_LIMIT} levels")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, allowed - 1)
+
+
+def unquoted(value: Any) -> Any:
+    """The number, truth value or null that a string spells; anything else as it is."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if len(text) < 40 and _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text, value.strip())
+
+
+def tidied(value: Any) -> Any:
+    """Settings with their keys in lower case and their values unquoted, at every depth."""
+    if isinstance(value, dict):
+        return {key.strip().lower(): tidied(item) for key, item in value.items()}
+    return [tidied(item) for item in value] if isinstance(value, list) else unquoted(value)

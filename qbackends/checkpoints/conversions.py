@@ -1,0 +1,219 @@
+"""Which stored tensors make each of a model's tensors, by transformers' own conversions.
+
+A conversion cannot run on packed codes. So it runs on a *tracer*, a narrow matrix of row numbers,
+and the result says where each stored row belongs.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import float_layers
+from ..nn.experts import arrangement, is_experts
+
+Parts = dict[str, list[Tensor]]
+Convert = Callable[[Parts], dict[str, Tensor]]
+
+# With fewer columns, a conversion that interleaved them would leave a tracer unchanged.
+_COLUMNS = 4
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
+_EXPERT = re.compile(r"(.+)\.(\d{1,6})\.(gate_proj|up_proj|gate_up_proj|down_proj)\.(weight|bias)")
+
+
+@dataclass(eq=False)
+class Route:
+    """Stored tensors, by the part that each plays, and the way to the model's tensors from them.
+
+    A quantized layer is stored, for this purpose, as its ``.weight`` [out, in].
+    """
+
+    target: str
+    """The first of the model's tensors that it makes."""
+    convert: Convert | None = None
+    """None if the one stored tensor is the target as it is."""
+    sources: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    needs: tuple[str, ...] = ()
+    """The parts that must all be there."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for keys in self.sources.values() for key in keys]
+
+    def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if self.convert is None:
+            return {self.target: read(self.keys[0])}
+        return self.convert({part: list(map(read, keys)) for part, keys in self.sources.items()})
+
+
+def row_numbers(index: int, count: int) -> Tensor:
+    """Numbers for the ``count`` rows of the matrix ``index``, which no other matrix's rows have."""
+    return (index << 32) + torch.arange(count, device="cpu")
+
+
+def untrace(numbers: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
+    """The matrices and rows that ``numbers`` name, and their order if it is not that one."""
+    numbers, order = numbers.sort()
+    indices = numbers >> 32
+    pieces = [(i, numbers[indices == i] & 0xFFFFFFFF) for i in indices.unique().tolist()]
+    return pieces, None if bool((order.diff() > 0).all()) else order.argsort()
+
+
+def tracer(numbers: Tensor) -> Tensor:
+    """Row numbers [..., rows] -> a matrix [..., rows, 4] that tells every element from the rest."""
+    return numbers.unsqueeze(-1) * _COLUMNS + torch.arange(_COLUMNS, device="cpu")
+
+
+def traced_rows(result: Tensor) -> Tensor | None:
+    """The row numbers in a converted tracer, or None if its rows did not stay whole."""
+    if result.ndim < 2 or result.shape[-1] != _COLUMNS or result.dtype != torch.int64:
+        return None
+    numbers = result[..., 0] // _COLUMNS
+    return numbers if torch.equal(tracer(numbers), result) else None
+
+
+def natural(key: str) -> list[tuple[int, str]]:
+    """A sort key that puts expert 2 before expert 10."""
+    return [(len(part), part) if part.isdigit() else (0, part) for part in key.split(".")]
+
+
+def find_routes(
+    model: nn.Module, names: Mapping[str, str], conversions: bool
+) -> tuple[list[Route], list[str]]:
+    """The routes into ``model``, and the stored keys that have no place in it.
+
+    ``names`` gives each stored key the name to look up. ``conversions`` is False for files that
+    use the model's in-memory names.
+    """
+    router = _Router(model, conversions and hasattr(model, "base_model_prefix"))
+    routes: dict[tuple[str, str], Route] = {}
+    unplaced = []
+    for key in sorted(names, key=natural):
+        for route, part in router.place(names[key]):
+            kind = key if route.convert is None else ""
+            routes.setdefault((route.target, kind), route).sources[part].append(key)
+            break
+        else:
+            unplaced.append(key)
+    return list(routes.values()), unplaced
+
+
+class _Router:
+    def __init__(self, model: Any, conversions: bool) -> None:
+        self.model, self.state = model, model.state_dict(keep_vars=True)
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.prefix = getattr(model, "base_model_prefix", "")
+        self.renamings: list[Any] = []
+        self.converters: list[Any] = []
+        if conversions:
+            from transformers.conversion_mapping import get_model_conversion_mapping
+
+            for transform in get_model_conversion_mapping(model):
+                kind = self.converters if hasattr(transform, "operations") else self.renamings
+                kind.append(transform)
+
+    def place(self, key: str) -> Iterable[tuple[Route, str]]:
+        """The route that ``key`` joins and its part there, if it has one."""
+        renamed = key
+        for renaming in self.renamings:
+            renamed = renaming.rename_source_key(renamed)[0]
+        for converter in self.converters:
+            converted, part = converter.rename_source_key(renamed)
+            if part is not None:
+                for name in self._spellings(converted):
+                    if name in self.state:
+                        convert = partial(self._convert, converter, name)
+                        yield Route(name, convert, needs=tuple(converter.source_patterns)), part
+                break
+        names = [*self._spellings(renamed), *self._spellings(key)]
+        yield from ((Route(name), "") for name in names if name in self.state)
+        for name in names:
+            yield from self._as_expert(name)
+            yield from self._as_part(name)
+            yield from self._as_fused(name)
+
+    def _spellings(self, key: str) -> list[str]:
+        """A base model's files open in a model with a head, and the reverse."""
+        return [key, key.removeprefix(f"{self.prefix}."), f"{self.prefix}.{key}"]
+
+    def _convert(self, converter: Any, target: str, parts: Parts) -> dict[str, Tensor]:
+        converter = copy.deepcopy(converter)
+        converter.collected_tensors.update(parts)
+        result = converter.convert(target, model=self.model, config=self.model.config)
+        return {name: got[0] if isinstance(got, list) else got for name, got in result.items()}
+
+    def _as_expert(self, key: str) -> Iterable[tuple[Route, str]]:
+        """Experts stored one by one, for a model that transformers stores in 3-D."""
+        match = _EXPERT.fullmatch(key)
+        if match and match[1] in self.modules and is_experts(experts := self.modules[match[1]]):
+            path, index, part, kind = match.groups()
+            split = arrangement(experts).has_gate and part in _PARTS["gate_up_proj"]
+            target = f"{path}.{'gate_up_proj' if split else part}{'_bias' * (kind == 'bias')}"
+            if target in self.state:
+                yield Route(target, partial(_stack, experts, target)), f"{index}.{part}"
+
+    def _as_part(self, key: str) -> Iterable[tuple[Route, str]]:
+        """One of the halves that a tool cut a layer into, or a numbered part of a Joined."""
+        path, _, kind = key.rpartition(".")
+        parent, dot, part = path.rpartition(".")
+        wholes: list[tuple[str, tuple[str, ...]]] = [(parent, ())] if part.isdigit() else []
+        wholes += [(parent + dot + name, parts) for name, parts in _PARTS.items() if part in parts]
+        for whole, parts in wholes:
+            target = f"{whole}.{kind}"
+            if isinstance(self.modules.get(whole), nn.Linear) and target in self.state:
+                yield Route(target, partial(_join, target, parts), needs=parts), part
+
+    def _as_fused(self, key: str) -> Iterable[tuple[Route, str]]:
+        """One stored layer where the model has several."""
+        path, _, kind = key.rpartition(".")
+        parent, dot, whole = path.rpartition(".")
+        targets = [f"{parent}{dot}{part}.{kind}" for part in _PARTS.get(whole, ())]
+        if targets and all(target in self.state for target in targets):
+            sizes = {target: len(self.state[target]) for target in targets}
+            yield Route(targets[0], partial(_cut, sizes)), ""
+
+
+def _stack(experts: Any, target: str, parts: Parts) -> dict[str, Tensor]:
+    path, _, name = target.rpartition(".")
+    projection, left, held = name.removesuffix("_bias"), dict(parts), arrangement(experts)
+
+    def take(part: str) -> Tensor:
+        if part not in left:
+            raise LookupError(f"'{path}.{part}' is missing")
+        return left.pop(part)[0]
+
+    def expert(index: int) -> Tensor:
+        if projection != "gate_up_proj" or f"{index}.{projection}" in left:
+            return take(f"{index}.{projection}")
+        halves = [take(f"{index}.{half}") for half in _PARTS[projection]]
+        return torch.stack(halves, dim=0 if held.is_concatenated else 1).flatten(0, 1)
+
+    whole = torch.stack([expert(index) for index in range(len(experts.down_proj))])
+    if left:
+        raise LookupError(f"'{path}.{next(iter(left))}' is surplus")
+    return {target: whole.mT if held.is_transposed and whole.ndim == 3 else whole}
+
+
+def _join(target: str, order: tuple[str, ...], parts: Parts) -> dict[str, Tensor]:
+    order = order or tuple(map(str, range(len(parts))))
+    return {target: torch.cat([tensor for part in order for tensor in parts[part]])}
+
+
+def _cut(sizes: dict[str, int], parts: Parts) -> dict[str, Tensor]:
+    (whole,) = parts[""]
+    return dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether ``module`` keeps its matrices as [in, out]."""
+    return float_layers.is_conv1d(module) or (
+        is_experts(module) and arrangement(module).is_transposed
+    )

@@ -1,0 +1,105 @@
+"""What a checkpoint holds and what is wrong with it, found a tensor at a time."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from ..errors import CheckpointError, Error
+from ..formats.base import FLOATS
+from ..progress import track
+from ..weight import row_blocks
+from . import config_limits, skeleton
+from .checkpoint import Checkpoint
+from .containers.tensor_files import Entry
+from .matching import Layout
+
+
+@dataclass
+class Share:
+    """The layers in one scheme, or the tensors in one dtype."""
+
+    count: int = 0
+    weights: int = 0
+    nbytes: int = 0
+
+
+@dataclass
+class Findings:
+    """``damage`` stops a load or spoils its result. ``suspicions`` are what a load warns of."""
+
+    path: str
+    format: str
+    model_type: str | None
+    files: dict[str, int]
+    quantized: dict[str, Share] = field(default_factory=dict)
+    floats: dict[str, Share] = field(default_factory=dict)
+    checked_against_config: bool = False
+    suspicions: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+
+def examine(checkpoint: Checkpoint) -> Findings:
+    """Decode every layer and read every tensor, keeping none."""
+    files = dict.fromkeys(entry.file for entry in checkpoint.entries.values())
+    found = Findings(
+        path=str(checkpoint.folder),
+        format=checkpoint.format.name if checkpoint.format else "float",
+        model_type=checkpoint.config.get("model_type"),
+        files={file.name: file.stat().st_size for file in files},
+        suspicions=checkpoint.notes,
+    )
+    inputs = _match_config(checkpoint, found)
+    for name, layer in track(checkpoint.layers.items(), "Checking"):
+        try:
+            weight = layer.decode(inputs.get(f"{name}.weight"))
+        except CheckpointError as error:
+            if str(error) not in found.damage:
+                found.damage.append(str(error))
+            continue
+        kind = f"{weight.scheme}{'' if weight.perm is None else ', act-order'}"
+        size = sum(entry.nbytes for entry in layer.entries.values())
+        _count(found.quantized, kind, weight.out_features * weight.in_features, size)
+    for entry in track(checkpoint.floats.values(), "Checking", "tensor"):
+        kind = str(entry.dtype).removeprefix("torch.")
+        _count(found.floats, kind, math.prod(entry.shape), entry.nbytes)
+        try:
+            _read_through(checkpoint, entry)
+        except CheckpointError as error:
+            found.damage.append(str(error))
+    return found
+
+
+def _match_config(checkpoint: Checkpoint, found: Findings) -> dict[str, int]:
+    """Compare names and shapes with an outline of the model that has no memory behind it."""
+    outline = None
+    with suppress(Error):  # transformers is absent, or does not know this model
+        config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
+        model_class = skeleton.choose_class(config, None)
+        outline = skeleton.build(model_class, config, torch.float32, len(checkpoint.entries))
+    if outline is None:
+        return {}
+    found.checked_against_config = True
+    try:
+        config_limits.check(outline.config.to_dict(), checkpoint.config_file)
+        return Layout(checkpoint, outline).inputs
+    except CheckpointError as error:
+        found.damage.append(str(error))
+        return {}
+
+
+def _count(table: dict[str, Share], kind: str, weights: int, nbytes: int) -> None:
+    share = table.setdefault(kind, Share())
+    share.count += 1
+    share.weights += weights
+    share.nbytes += nbytes
+
+
+def _read_through(checkpoint: Checkpoint, entry: Entry) -> None:
+    if entry.dtype in FLOATS:
+        shape = entry.shape
+        for rows in row_blocks(shape[0], math.prod(shape[1:])) if shape else [None]:
+            checkpoint.read(entry, rows)

@@ -1,0 +1,332 @@
+"""Match a checkpoint to a model before any weight is read, and refuse one that does not fit."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError, describe
+from ..formats.compressed_tensors import ACTIVATIONS
+from ..model import swap
+from ..nn import float_layers
+from ..nn.scaled import Scaled
+from ..weight import row_blocks
+from . import native, remote_code, skeleton
+from .checkpoint import Checkpoint, Layer, dotted, files_of
+from .containers.tensor_files import Entry
+from .conversions import Route, find_routes, is_transposed
+
+HEAD = "lm_head.weight"
+"""A float head may be stored twice: under this name, and under its family's older one."""
+
+_STALE = re.compile(
+    r"(^|\.)(inv_freq|masked_bias|causal_mask|position_ids|(cos|sin)_cached|_float_tensor)$"
+)
+_ACTIVATION_SCALE = re.compile(r"\.(input|output)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
+_MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
+_LAST_NUMBER = re.compile(r"(.*\.)(\d{1,6})(\..*)")
+
+
+class Layout:
+    """Where each tensor of ``model`` comes from. It unties what the checkpoint stores apart.
+
+    Attributes:
+        stored: the tensors and quantized layers, a layer under the name of its ``.weight``.
+        origins: for each name in the model's state dict, its route and its name in that route.
+        ties: for each name that shares its tensor, all the names of that tensor.
+        dropped: weights that the model's class says to pass over.
+        cache_scales: the scales of a quantized KV cache, which is not run.
+        absent: constants that the model computes, and does not store.
+        new: the tensors of a head for another task than the checkpoint's, if one was asked for.
+        inputs: the inputs that the model gives each quantized layer.
+        outputs: the rows of each quantized layer.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, other_task: bool = False, drops_head: bool = False
+    ) -> None:
+        """With ``other_task``, a new head takes the stored one's place. ``drops_head`` lets the
+        stored one go even if the model has none."""
+        self.checkpoint, self.model = checkpoint, model
+        self.stored: dict[str, Entry | Layer] = dict(checkpoint.floats)
+        for name, layer in checkpoint.layers.items():
+            if self.stored.setdefault(key := dotted(name, "weight"), layer) is not layer:
+                raise layer.error(f"the float tensor '{key}' is surplus")
+        self._scale_activations()
+        self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self.origins: dict[str, tuple[Route, str]] = {}
+        self.ties: dict[str, list[str]] = {}
+        self.dropped: list[str] = []
+        self.cache_scales: list[str] = []
+        self.inputs: dict[str, int] = {}
+        self.outputs: dict[str, int] = {}
+        is_ours = checkpoint.format is native.FORMAT
+        markers = {key: own for key in self.stored if is_ours and (own := self._marked(key))}
+        self._markers = set(markers.values())
+        kind = checkpoint.config.get("model_type")
+        names = {key: remote_code.rename(kind, key) for key in self.stored if key not in markers}
+        routes, unplaced = find_routes(model, names, conversions=not is_ours)
+        for route in (*routes, *self._tables_without_head(markers, unplaced)):
+            self._accept(route)
+        self._tie()
+        missing = [key for key in self.state if key not in self.origins]
+        self.absent = [key for key in missing if self._is_constant(key)]
+        missing = [key for key in missing if key not in self.absent]
+        surplus = [key for key in unplaced if not self._is_excused(key)]
+        self.new = [key for key in missing if other_task and self._is_head(key, self.state)]
+        drops = other_task and (drops_head or self.new)
+        old = [key for key in surplus if drops and self._is_head(key, self.stored)]
+        self._refuse(
+            [key for key in missing if key not in self.new],
+            [key for key in surplus if key not in old],
+        )
+        name = type(model).__name__
+        if self.new:
+            checkpoint.note(
+                f"It has no head for {name}, so {_some(self.new)} new, in float and at random. "
+                "Train the model before you use it."
+            )
+        elif old:
+            checkpoint.note(f"{_some(old)} left out, since {name} has no such head.")
+
+    def is_quantized(self, key: str) -> bool:
+        """Whether any of the model's tensor ``key`` is stored quantized."""
+        return key in self.origins and any(k in self.inputs for k in self.origins[key][0].keys)
+
+    def owner(self, key: str) -> Any:
+        return self.model.get_submodule(key.rpartition(".")[0])
+
+    def entries(self, keys: Iterable[str]) -> list[Entry]:
+        items = [self.stored[key] for key in keys]
+        return [e for i in items for e in (i.entries.values() if isinstance(i, Layer) else [i])]
+
+    def _marked(self, key: str) -> str | None:
+        """The model's matrix or stack for which the stored ``key`` is only a marker."""
+        entry, prefix = self.stored[key], getattr(self.model, "base_model_prefix", "")
+        if isinstance(entry, Entry) and native.is_marker(entry):
+            for name in (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"):
+                if name in self.state:
+                    return name if self.state[name].ndim > 1 else None
+        return None
+
+    def _tables_without_head(self, markers: dict[str, str], unplaced: list[str]) -> list[Route]:
+        """A tied table is stored under the head. In a model with no such head, it is the table."""
+        routes, seen = [], set()
+        for key, name in markers.items():
+            table = self.state[name]
+            owners = [self.owner(k) for k, tensor in self.state.items() if tensor is table]
+            if id(table) in seen or not all(isinstance(owner, nn.Embedding) for owner in owners):
+                continue
+            seen.add(id(table))
+            header = self.entries([key])[0].read()
+            for head in reversed(unplaced):
+                layer = self.stored[head]
+                if not isinstance(layer, Layer) or "weight" not in layer:
+                    continue
+                if layer.outputs() == len(table) and torch.equal(layer["weight"], header):
+                    unplaced.remove(head)
+                    routes.append(Route(name, sources={"": [head]}))
+                    break
+        return routes
+
+    def _is_head(self, key: str, among: Iterable[str]) -> bool:
+        """Whether a tensor is outside the base model, or in a pooler, which only some heads use."""
+        prefix = f"{self.model.base_model_prefix}."
+        has_head = any(name.startswith(prefix) for name in among)
+        return "pooler" in key.split(".") or (has_head and not key.startswith(prefix))
+
+    def _scale_activations(self) -> None:
+        """AWQ stores scales for some activations, and its settings do not say so."""
+        if self.checkpoint.format is None or self.checkpoint.format.name not in (
+            "awq",
+            native.NAME,
+        ):
+            return
+        modules = dict(self.model.named_modules())
+        kinds = {_any_block(key.removesuffix(".scales")) for key in self.stored if ".scales" in key}
+        for name, module in modules.items():
+            if _any_block(name) in kinds and not module.state_dict():
+                siblings = modules[name.rpartition(".")[0]].children()
+                matrices = [float_layers.matrix(m) for m in siblings if float_layers.is_linear(m)]
+                if matrices:
+                    scales = matrices[0].new_empty(max(map(len, matrices)))
+                    swap.replace(self.model, [name], Scaled(module, scales))
+
+    def _accept(self, route: Route) -> None:
+        self._check_parts(route)
+        try:
+            results = route.run(lambda key: self._stand_in(key, route))
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise self._misfit(route, f"cannot make '{route.target}': {describe(error)}") from error
+        for name, result in results.items():
+            own = self.state.get(name)
+            if name == HEAD and name in self.origins and self._same(self.origins[name][0], route):
+                continue
+            if own is None or name in self.origins:
+                raise self._misfit(route, f"is surplus: the model needs no more for '{name}'")
+            if result.shape != own.shape:
+                raise self._misfit(
+                    route,
+                    f"has the wrong shape: it makes '{name}' {list(result.shape)}, but "
+                    f"{self.checkpoint.config_file.name} describes {list(own.shape)}",
+                )
+            self.origins[name] = route, name
+
+    def _check_parts(self, route: Route) -> None:
+        """Name what is missing among experts, which a stack's shape would only hint at."""
+        target = self.state[route.target]
+        for part, keys in route.sources.items():
+            found = {int(m[2]): m for key in keys if (m := _LAST_NUMBER.fullmatch(key))}
+            if "*" in part and found:
+                count = max(len(found), len(target) if target.ndim == 3 else 0)
+                if (index := min(set(range(count)) - found.keys(), default=None)) is not None:
+                    lost = next(iter(found.values())).expand(rf"\g<1>{index}\g<3>")
+                    self._refuse([lost], [m[0] for i, m in found.items() if i >= count])
+
+    def _stand_in(self, key: str, route: Route) -> Tensor:
+        """A meta tensor of the shape that ``key`` has as a float tensor."""
+        item, own = self.stored[key], self.state[route.target]
+        if isinstance(item, Entry):
+            is_float = item.dtype.is_floating_point and item.dtype.itemsize > 1
+            if own.is_floating_point() and not is_float:
+                raise CheckpointError(
+                    f"{item.file}: {item} has the wrong dtype: the model needs floats there. It "
+                    "has lost its scales, or is in a format that we do not know."
+                )
+            return torch.empty(item.shape, dtype=own.dtype, device="meta")
+        if own.ndim not in (2, 3):
+            raise item.error(f"the model's '{route.target}' is not a matrix")
+        transposed = is_transposed(self.owner(route.target))
+        self.inputs[key], self.outputs[key] = own.shape[-1 - transposed], item.outputs()
+        matrix = torch.empty(self.outputs[key], self.inputs[key], dtype=own.dtype, device="meta")
+        return matrix.T if transposed and route.convert is None else matrix
+
+    def _misfit(self, route: Route, cause: str) -> CheckpointError:
+        for key in route.keys:
+            if isinstance(layer := self.stored[key], Layer):
+                layer.decode()  # a layer that is damaged in itself says so more exactly
+        entries = self.entries(route.keys)
+        # Among many experts, the one to name is the one with a shape of its own.
+        shapes = [entry.shape for entry in entries]
+        shown = sorted(entries, key=lambda entry: shapes.count(entry.shape))[:8]
+        if lacking := [part for part in route.needs if part not in route.sources]:
+            cause += f"; {', '.join(lacking)} is missing"
+        return CheckpointError(
+            f"{files_of(entries)}: {', '.join(map(str, shown))} {cause}. "
+            "Check that the config belongs to these weights."
+        )
+
+    def _tie(self) -> None:
+        groups: dict[int, list[str]] = {}
+        for key, tensor in self.state.items():
+            groups.setdefault(id(tensor), []).append(key)
+        for keys in groups.values():
+            present = [key for key in keys if key in self.origins]
+            if not present or len(keys) == 1:
+                continue
+            quantized = [key for key in present if self.is_quantized(key)]
+            plain = [key for key in present if key not in quantized]
+            for key in keys:
+                if key not in present:
+                    is_layer = float_layers.is_linear(self.owner(key))
+                    donors = quantized if key in self._markers else plain
+                    if donors := donors or (quantized if is_layer else []):
+                        self.origins[key] = self.origins[donors[0]]
+            apart, alike = (list(quantized), plain) if plain else ([], quantized)
+            first, *others = (self.origins[key][0] for key in alike)
+            pairs = zip(alike[1:], others, strict=True)
+            apart += [key for key, route in pairs if not self._same(first, route)]
+            for key in apart:
+                self._untie([k for k in keys if self.origins.get(k) == self.origins[key]])
+            if not apart:
+                self.ties.update(dict.fromkeys(keys, keys))
+
+    def _untie(self, keys: list[str]) -> None:
+        old = self.state[keys[0]]
+        twin = skeleton.like(old, torch.empty_like(old))
+        for key in keys:
+            skeleton.place(self.model, key, twin)
+            getattr(self.model, "all_tied_weights_keys", {}).pop(key, None)
+
+    def _same(self, *routes: Route) -> bool:
+        """Whether two routes read equal float tensors, or equal quantized layers."""
+        if any(route.convert for route in routes):
+            return False
+        one, other = (self.stored[route.keys[0]] for route in routes)
+        if isinstance(one, Layer) and isinstance(other, Layer):
+            return one.keys() == other.keys() and all(torch.equal(one[k], other[k]) for k in one)
+        if isinstance(one, Layer) or isinstance(other, Layer):
+            return False
+        a, b = self.entries(route.keys[0] for route in routes)
+        blocks = row_blocks(a.shape[0], a.shape[-1]) if a.shape else [None]
+        return all(torch.equal(a.read(rows), b.read(rows).to(a.dtype)) for rows in blocks)
+
+    def _is_constant(self, key: str) -> bool:
+        """transformers lists what may be missing. Of that, only what is never trained is known."""
+        patterns = [
+            *(getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()),
+            *map(re.escape, getattr(self.model, "_keys_to_ignore_on_save", None) or ()),
+        ]
+        return not self.state[key].requires_grad and any(re.search(p, key) for p in patterns)
+
+    def _is_excused(self, key: str) -> bool:
+        entry = self.stored[key]
+        if isinstance(entry, Layer):
+            return self._is_ignored(key)
+        if _STALE.search(key) or (_MASK.search(key) and len(entry.shape) == 4):
+            return True
+        if key.endswith(".bias") and key.removesuffix(".bias") in self.checkpoint.layers:
+            return not entry.read().to(torch.complex64).any()
+        if _CACHE_SCALE.search(key) and self.checkpoint.format is not None:
+            self.checkpoint.note("It has scales for a quantized KV cache; the cache is float here.")
+            self.cache_scales.append(key)
+            return True
+        # A scale for each channel may be a smoothing factor, without which the weights are wrong.
+        if _ACTIVATION_SCALE.search(key) and math.prod(entry.shape) == 1 and self.checkpoint.format:
+            self.checkpoint.note(ACTIVATIONS)
+            return True
+        return any(key == name for name, _ in self.model.named_buffers()) or self._is_ignored(key)
+
+    def _is_ignored(self, key: str) -> bool:
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        if ignored := any(re.search(pattern, key) for pattern in patterns):
+            self.dropped.append(key)
+        return ignored
+
+    def _refuse(self, missing: list[str], surplus: list[str]) -> None:
+        problems, model = [], type(self.model).__name__
+        if surplus and any(key.endswith("experts.down_proj") for key in missing):
+            skeleton.need_transformers(7, "quantized experts")  # before it, they hide their layout
+        if missing:
+            problems.append(
+                f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "
+                f"{model} needs it. Check the config and the model class, or fetch the checkpoint "
+                "again."
+            )
+        if surplus:
+            entries = self.entries(surplus)
+            problems.append(
+                f"{files_of(entries)}: {_some([entry.name for entry in entries])} surplus, and has "
+                f"no place in {model}. Check the config and the model class; to drop it all the "
+                "same, name it with ignore= in qbackends.load, or with --ignore."
+            )
+        if problems:
+            raise CheckpointError("\n".join(problems))
+
+
+def _any_block(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
+def _some(names: list[str]) -> str:
+    listed = ", ".join(f"'{name}'" for name in names[:6])
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return f"{listed}{more} {'are' if len(names) > 1 else 'is'}"
