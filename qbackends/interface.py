@@ -39,6 +39,8 @@ class QuantLinear(torch.nn.Module):
     name: ClassVar[str]
     priority: ClassVar[int] = 0
     """Higher is tried first. The reference is 0 and wins ties. Below 0: used only by name."""
+    features: ClassVar[frozenset[str]] = frozenset()
+    """The ``Scheme.features`` that it knows. The core declines any other scheme for it."""
     activation_bits: ClassVar[int | None] = None
     """8 if ``matmul`` rounds its inputs."""
     mixed_dtypes: ClassVar[bool] = False
@@ -159,3 +161,10 @@ class QuantLinear(torch.nn.Module):
         ``full`` asks for every variant instead of a sample.
         """
         raise NotImplementedError(f"{cls.__name__} lists compile targets but has no compile_for.")
+
+
+def declined(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
+    """Why ``backend`` does not take ``spec``. It is asked only about schemes that it knows."""
+    if spec.scheme.features and (reason := spec.scheme.unsupported(backend.features)):
+        return f"{reason}; upgrade its plugin, or use another backend"
+    return backend.decline(spec)

@@ -104,6 +104,21 @@ class Scheme:
         """The value of each of the 16 codes at a scale of 1, for a code-book scheme."""
         return CODEBOOKS[self.codebook] if self.codebook else None
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What this scheme needs beyond 2, 3, 4 or 8 bits, integer zero points, NF4 and FP4.
+
+        Backends, formats and methods list the features that they know, and the core never gives
+        them a scheme that has any other. Every scheme that exists today has none.
+        """
+        return frozenset()
+
+    def unsupported(self, known: frozenset[str]) -> str | None:
+        """Why something that knows only the features ``known`` cannot take this scheme, or None."""
+        if missing := self.features - frozenset(known):
+            return f"it does not know the features of {self}: {', '.join(sorted(missing))}"
+        return None
+
     def group_width(self, in_features: int) -> int:
         """The number of inputs in a whole group of a layer this wide."""
         return min(self.group_size or in_features, in_features)

@@ -4,7 +4,7 @@ import torch
 
 from . import samples, tolerance
 from .errors import describe
-from .interface import LayerSpec, QuantLinear
+from .interface import LayerSpec, QuantLinear, declined
 
 ROWS = (1, 5, 40)
 """Kernels usually have one path for decoding, one for small batches and one for prompts."""
@@ -23,7 +23,7 @@ def refusal(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
     """Why ``backend`` must not serve ``spec``: it declines, raises or is wrong. None if it may."""
     try:
         float(backend.priority_for(spec))
-        reason = backend.decline(spec)
+        reason = declined(backend, spec)
         if reason is not None:
             return f"declined: {reason}"
         with torch.no_grad(), torch.autocast(spec.device.type, enabled=False):

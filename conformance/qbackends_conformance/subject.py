@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import torch
 
 from qbackends import LayerSpec, QuantLinear, Scheme
+from qbackends.interface import declined
 
 from .results import tally
 
@@ -82,7 +83,7 @@ class Subject:
 
     def accepts(self, spec: LayerSpec) -> bool:
         """Ask the backend, and keep its reason if it declines."""
-        reason = self.backend.decline(spec)
+        reason = declined(self.backend, spec)
         if reason is None:
             return True
         require(
@@ -148,6 +149,6 @@ def _near(backend: type[QuantLinear], spec: LayerSpec) -> LayerSpec | None:
     widths = {-(-spec.in_features // step) * step for step in (*_STEPS, 24)}
     heights = {-(-spec.out_features // step) * step for step in _STEPS}
     for sizes in sorted(product(widths, heights), key=lambda sizes: (sizes[0] * sizes[1], sizes)):
-        if backend.decline(candidate := resized(spec, *sizes)) is None:
+        if declined(backend, candidate := resized(spec, *sizes)) is None:
             return candidate
     return None

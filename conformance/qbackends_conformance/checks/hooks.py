@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qbackends import QuantLinear
+from qbackends.interface import declined
 
 from ..bench import Bench, identical, overlaps, within
 from ..catalog import Check
@@ -83,7 +84,7 @@ def _fused_matmuls(subject: Subject) -> None:
     for spec in subject.some(specs, 2):
         alike = [other for other in specs if replace(other, scheme=spec.scheme) == spec]
         narrow = replace(spec, out_features=spec.out_features // 2)
-        alike += [narrow] if subject.backend.decline(narrow) is None else []
+        alike += [narrow] if declined(subject.backend, narrow) is None else []
         own, *others = (Bench(subject, each) for each in (spec, *alike))
         x, times = own.normal(6).view(2, 3, 1, -1)
         norm, plus = (times[0, 0] + 1, 1e-5), own.call(times[:, 0]).clone()[:, None]
