@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError, UsageError, describe
+from ..integrations import skeleton as internals
 from . import remote_code
 from .containers.jsonfile import read_json, unquoted
 from .isolation import Isolated
@@ -105,7 +105,7 @@ def choose_class(config: Any, wanted: type | None) -> Any:
     if wanted is not None:
         if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
             return wanted
-        tables = [getattr(wanted, "_model_mapping", {})]
+        tables = [internals.classes_of(wanted)]
     else:
         names = config.architectures if isinstance(config.architectures, list) else []
         for name in names:
@@ -143,7 +143,12 @@ class _Budget(TorchFunctionMode):
 def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> Any:
     """The model on the meta device. ``tensors`` is how many the checkpoint holds."""
     with torch.device("meta"), Isolated(dtype), _Budget(1000 + 8 * tensors):
-        model = model_class._from_config(copy.deepcopy(config), dtype=None)
+        model = internals.construct(model_class, copy.deepcopy(config))
+    return prepare(model, dtype)
+
+
+def prepare(model: Any, dtype: torch.dtype) -> Any:
+    """Make a skeleton of a model that was just constructed in ``dtype``, in place."""
     for module in model.modules():
         if hasattr(own := vars(module).get("config"), "sub_configs"):
             for part in (own, *(getattr(own, name, None) for name in own.sub_configs)):
@@ -156,10 +161,10 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> An
             twin = like(tensor, torch.empty_like(tensor, device="meta"))
             place(model, key, hollow.setdefault(id(tensor), twin))
     # Some modules stay in float32 in a half-precision model.
-    for pattern, wide in model._get_dtype_plan(dtype).items():
+    for pattern in internals.float32_patterns(model, dtype):
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
-                tensor.data = tensor.data.to(wide)
+            if tensor.is_floating_point() and re.search(pattern, key):
+                tensor.data = tensor.data.float()
     return model.eval()
 
 
@@ -198,17 +203,15 @@ def compute_buffers(model: Any, absent: Collection[str], device: torch.device, s
             f"it asks for '{largest}' of shape {list(wanted[largest].shape)}, and computed "
             f"buffers may take only {BUFFER_LIMIT >> 20} MiB more than the checkpoint does"
         )
-    for tensor in state.values():
-        tensor._is_hf_initialized = True
+    internals.mark_initialized(state.values())
     fresh = {
         key: like(old, torch.zeros_like(old, device="cpu") if old.is_meta else old)
         for key, old in distinct.items()
     }
     for name, old in wanted.items():
         place(model, name, fresh[id(old)])
-    # Its decorator would patch torch.nn.init for the whole process, and meta tensors need no guard.
     with torch.no_grad(), Isolated(torch.get_default_dtype()):
-        inspect.unwrap(type(model).initialize_weights)(model)
+        internals.initialize(model)
     tensors = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict(keep_vars=True)
     moved: dict[int, Tensor] = {}
     for name in wanted.keys() & tensors.keys():
@@ -225,7 +228,7 @@ def initialize(model: Any, names: Collection[str], device: torch.device) -> None
         place(model, name, like(state[name], torch.zeros_like(state[name], device=device)))
     with torch.no_grad():
         for path in dict.fromkeys(name.rpartition(".")[0] for name in names):
-            model._init_weights(model.get_submodule(path))
+            internals.initialize_module(model, model.get_submodule(path))
 
 
 def load_generation_config(model: Any, folder: Path) -> None:

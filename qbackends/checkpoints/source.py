@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe
 from ..formats.base import FLOATS
+from ..integrations.skeleton import tie
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight, block_elements, row_blocks
@@ -42,6 +43,9 @@ class Source:
 
     Names are those of the model's state dict. ``experts.3.down_proj.weight`` is understood too,
     as one expert's [out, in] matrix.
+
+    With ``in_place``, ``model`` is the skeleton that ``from_pretrained`` built on the meta device.
+    It is filled itself, and keeps its own dtype, name and generation config.
     """
 
     def __init__(
@@ -51,14 +55,17 @@ class Source:
         device: torch.device,
         model: type | nn.Module | None = None,
         drops_head: bool = False,
+        in_place: bool = False,
     ) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self.model: Any = _hollow(model) if isinstance(model, nn.Module) else None
-        if self.model is None:
-            self._build(dtype, model)  # type: ignore[arg-type]
-        elif dtype != "auto":
-            self.model.to(dtype)
-        other_task = isinstance(model, type) and self._is_other_task()
+        self.model: Any
+        if in_place:
+            self._adopt(model)
+        elif isinstance(model, nn.Module):
+            self.model = _hollow(model) if dtype == "auto" else _hollow(model).to(dtype)
+        else:
+            self._build(dtype, model)
+        other_task = (in_place or isinstance(model, type)) and self._is_other_task()
         self.layout = Layout(checkpoint, self.model, other_task, drops_head)
         self._transposed = {
             key: is_transposed(self.layout.owner(key))
@@ -67,14 +74,21 @@ class Source:
         }
         self._converted: Callable[[Route], dict[str, Tensor]] = lru_cache(2)(self._convert)
         self._traced: Callable[[Route], dict[str, Tensor]] = lru_cache(4)(self._trace)
-        if not isinstance(model, nn.Module):
+        if in_place or not isinstance(model, nn.Module):
             size = sum(entry.nbytes for entry in checkpoint.entries.values())
             try:
                 skeleton.compute_buffers(self.model, self.layout.absent, device, size)
             except CheckpointError as error:
                 raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
             skeleton.initialize(self.model, self.layout.new, device)
+        if not isinstance(model, nn.Module):
             skeleton.load_generation_config(self.model, checkpoint.folder)
+
+    def _adopt(self, model: Any) -> None:
+        vars(model.config).pop("quantization_config", None)
+        config_limits.check(model.config.to_dict(), self.checkpoint.config_file)
+        tie(model)
+        self.model = skeleton.prepare(model, model.config.dtype)
 
     def _is_other_task(self) -> bool:
         """Whether the class is not the stored one, and has no language model's head."""
