@@ -72,8 +72,12 @@ def load(variant: Variant, index: int | None) -> Kernel:
         return _interpreted(variant)
     driver = triton.runtime.driver.active
     compiled = build(variant, driver.get_current_target(), _spills_on_the_card)
+    return bind(compiled, functools.partial(driver.get_current_stream, index))
+
+
+def bind(compiled: Any, stream: Callable[[], int]) -> Kernel:
+    """A function that launches ``compiled`` on the stream that ``stream`` names at that time."""
     run = compiled.run  # builds Triton's launcher, and loads the binary onto the card
-    stream = driver.get_current_stream
     constants = tuple(compiled.src.constants.values())
 
     def kernel(
@@ -82,7 +86,7 @@ def load(variant: Variant, index: int | None) -> Kernel:
         # Given a tensor instead of its address, Triton would ask the driver about it.
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         run(
-            tiles, splits, 1, stream(index), compiled.function, compiled.packed_metadata,
+            tiles, splits, 1, stream(), compiled.function, compiled.packed_metadata,
             None, None, None, *addresses, *sizes, *constants,  # None: no hooks
         )  # fmt: skip
 

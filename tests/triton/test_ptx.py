@@ -1,7 +1,11 @@
-"""The interpreter cannot run inline PTX, so its four kinds of instruction are evaluated here."""
+"""The interpreter cannot run inline PTX, so its few kinds of instruction are evaluated here."""
 
 import pytest
 import torch
+
+import qbackends
+from qbackends_triton import tiles
+from qbackends_triton.layout import Layout
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -24,6 +28,14 @@ def evaluate(text, dtype, inputs):
             (result,) = values
         elif opcode == "shr.b32":
             result = ((values[0].long() & 0xFFFFFFFF) >> values[1]).int()
+        elif opcode == "and.b32":
+            result = values[0] & values[1]
+        elif opcode == "prmt.b32":
+            a, b, selector = torch.broadcast_tensors(*values)
+            nibbles = selector[:, None] >> torch.arange(0, 16, 4) & 15
+            assert nibbles.max() < 8, "the top bit of a nibble would spread the byte's sign"
+            picked = torch.stack([a, b], 1).view(torch.uint8).gather(1, nibbles)
+            result = picked.view(torch.int32).flatten()
         elif opcode == "lop3.b32":
             a, b, c, table = values
             result = torch.zeros_like(a)
@@ -41,14 +53,14 @@ def evaluate(text, dtype, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_every_element_gives_exactly_code_minus_zero(bits, dtype):
     from qbackends_triton.kernels import ptx
 
     every = torch.arange(1 << 16)
     elements = torch.stack([every, torch.randperm(1 << 16)], dim=1).short()
     zeros = torch.randint(1 << bits, elements.shape)
-    for shift in range(0, 16, bits):
+    for shift in range(0, 17 - bits, bits):
         kind = (shift, bits, dtype == torch.bfloat16)
         origins = (-ptx.offset.fn(*kind) - zeros).to(dtype)
         inputs = {"$1": elements, "$2": origins}
@@ -57,3 +69,18 @@ def test_every_element_gives_exactly_code_minus_zero(bits, dtype):
         assert torch.equal(
             result.double(), ((elements >> shift & (1 << bits) - 1) - zeros).double()
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("book", ["nf4", "fp4"])
+def test_every_element_gives_exactly_its_level(book, dtype):
+    from qbackends_triton.kernels import ptx
+
+    levels = qbackends.Scheme.parse(book).levels
+    variant = tiles.Variant("skinny", dtype, Layout(4, 64, levels=levels), warps=4, outputs=16)
+    elements = torch.stack([torch.arange(1 << 16), torch.randperm(1 << 16)], dim=1).short()
+    for shift in range(0, 16, 4):
+        text = ptx.look_up.fn(shift, variant.constants(ptx=True)["BOOK"])
+        result = evaluate(text, dtype, {"$1": elements.view(torch.int32).flatten()})
+        wanted = torch.tensor(levels, dtype=dtype)[(elements >> shift & 15).long()]
+        assert torch.equal(result.view(dtype).view(-1, 2), wanted)

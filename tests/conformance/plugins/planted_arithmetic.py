@@ -311,6 +311,13 @@ class ShortcutIgnoresStrides(Right):
         return self.product(x.as_strided(x.shape, (x.shape[1], 1)))
 
 
+@caught_by("tolerance/input-gradient")
+class GradientDropsAPartialTile(Right):
+    def input_gradient(self, grad):
+        whole = grad.shape[1] // 8 * 8
+        return (grad[:, :whole].float() @ self.dense()[:whole]).to(grad.dtype)
+
+
 @caught_by("tolerance/fused-matmuls")
 class FusesWithTheFirstKernel(Right):
     @staticmethod
