@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ...errors import CheckpointError, UsageError, describe
-from . import companions
+from . import atomic, companions, writing
+from .base import CONFIG, Container, Entry
 from .hub import Hub
-from .jsonfile import read_json
-from .tensor_files import Entry, open_tensors
+from .jsonfile import read_json, write_json
+from .tensor_files import open_tensors
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 ADAPTER = "adapter_config.json"
@@ -24,6 +29,57 @@ _NOT_WEIGHTS = re.compile(
 )
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)")
+
+
+class Folder(Container):
+    """A folder of JSON settings and of safetensors files or pickles, as transformers writes it."""
+
+    def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
+        return read_json(self.folder / name) if (self.folder / name).is_file() else None
+
+    def settings_file(self, name: str = CONFIG) -> Path:
+        return self.folder / name
+
+    def entries(self, base_name: str | None = None) -> dict[str, Entry]:
+        return open_weights(self.folder, self.file, base_name)
+
+    def companions(
+        self, entries: Iterable[Entry], model_type: object, out: Path
+    ) -> dict[str, bool]:
+        if self.file is not None:
+            paths = [*self.folder.glob("*"), *self.folder.glob(f"{companions.TEMPLATES}/*")]
+            names = [path.relative_to(self.folder).as_posix() for path in paths if path.is_file()]
+            return dict.fromkeys(filter(companions.is_essential, names), True)
+
+        def is_copy(path: Path) -> bool:
+            with suppress(CheckpointError):  # it has no config, or another library's
+                if model_type and read_json(path / CONFIG).get("model_type") == model_type:
+                    return True
+            return path.resolve() == out.resolve()
+
+        read = {entry.file.name for entry in entries}
+        files = companions.listed(self.folder, is_copy)
+        return {
+            name: goes for name, goes in files if name not in read and not name.endswith(_INDEX)
+        }
+
+    @classmethod
+    @contextmanager
+    def replacing(cls, path: Path) -> Iterator[Container]:
+        with atomic.replacing(path) as stage:
+            yield cls(stage)
+
+    def write_tensors(
+        self, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str]
+    ) -> None:
+        writing.write_tensors(self.folder, tensors, metadata)
+
+    def write_settings(self, settings: Mapping[str, dict[str, Any]]) -> None:
+        for name, values in settings.items():
+            write_json(self.folder / name, values)
+        # Some releases of safetensors make files that only their owner can read.
+        for file in self.folder.glob("*.safetensors"):
+            shutil.copymode(self.folder / CONFIG, file)
 
 
 class Location(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import zipfile
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CheckpointError, describe
+from .base import Entry as Entry
 
 HEADER_LIMIT = 100_000_000
 _FETCH_AGAIN = "Copy or download the file again."
@@ -40,46 +41,29 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """A stored tensor, whose bytes are known to be in its file."""
+def _copy(tensor: Tensor, rows: slice | None) -> Tensor:
+    view = tensor if rows is None else tensor[rows]
+    return view.detach().clone(memory_format=torch.contiguous_format)
 
-    file: Path
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    source: int | Tensor = field(repr=False)
-    """Its offset in a safetensors file, or the mapped tensor of a pickle."""
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"'{self.name}' ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
-
-    def read(self, rows: slice | None = None) -> Tensor:
-        """A new tensor on the CPU: all of this one, or a run of its first dimension."""
-        if isinstance(self.source, Tensor):
-            view = self.source if rows is None else self.source[rows]
-            return view.detach().clone(memory_format=torch.contiguous_format)
-        shape, offset = self.shape, self.source
-        if rows is not None:
-            start, stop, _ = rows.indices(shape[0])
-            offset += start * math.prod(shape[1:]) * self.dtype.itemsize
-            shape = (stop - start, *shape[1:])
-        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
-        if tensor.numel():
-            buffer = tensor.view(-1).view(torch.uint8).numpy()
-            try:
-                with self.file.open("rb") as stream:
-                    stream.seek(offset)
-                    complete = stream.readinto(buffer.data) == len(buffer)
-            except OSError as error:
-                raise CheckpointError(f"{self.file}: cannot read {self}: {error}") from error
-            if not complete:
-                raise CheckpointError(f"{self.file}: {self} was truncated while it was being read.")
-        return tensor
+def _read(entry: Entry, offset: int, rows: slice | None) -> Tensor:
+    shape = entry.shape
+    if rows is not None:
+        start, stop, _ = rows.indices(shape[0])
+        offset += start * math.prod(shape[1:]) * entry.dtype.itemsize
+        shape = (stop - start, *shape[1:])
+    tensor = torch.empty(shape, dtype=entry.dtype, device="cpu")
+    if tensor.numel():
+        buffer = tensor.view(-1).view(torch.uint8).numpy()
+        try:
+            with entry.file.open("rb") as stream:
+                stream.seek(offset)
+                complete = stream.readinto(buffer.data) == len(buffer)
+        except OSError as error:
+            raise CheckpointError(f"{entry.file}: cannot read {entry}: {error}") from error
+        if not complete:
+            raise CheckpointError(f"{entry.file}: {entry} was truncated while it was being read.")
+    return tensor
 
 
 def open_tensors(file: Path) -> dict[str, Entry]:
@@ -154,7 +138,7 @@ def _entry(file: Path, name: str, record: Any, base: int) -> tuple[int, Entry]:
             f"{file}: '{name}' has an unknown dtype or an impossible size: {str(record)[:200]}. "
             + _FETCH_AGAIN
         )
-    entry = Entry(file, name, dtype, shape, base + start)
+    entry: Entry = Entry(file, name, dtype, shape, lambda rows: _read(entry, base + start, rows))
     if entry.nbytes != stop - start:
         raise CheckpointError(
             f"{file}: {entry} needs {entry.nbytes} bytes and has {stop - start}. {_FETCH_AGAIN}"
@@ -187,7 +171,9 @@ def _open_pickle(file: Path) -> dict[str, Entry]:
     for name, tensor in state.items():
         if not isinstance(name, str) or not _is_plain(tensor):
             raise CheckpointError(f"{file}: {name!r} is not a named, dense tensor with values.")
-        entry = entries[name] = Entry(file, name, tensor.dtype, tuple(tensor.shape), tensor)
+        entry = entries[name] = Entry(
+            file, name, tensor.dtype, tuple(tensor.shape), partial(_copy, tensor)
+        )
         if entry.nbytes > size:
             raise CheckpointError(f"{file}: {entry} claims more bytes than the file has.")
     return entries

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ...errors import CheckpointError
 from ...weight import block_elements
-from ..checkpoint import not_finite, spoils
+from .finite import not_finite, spoils
 from .jsonfile import write_json
 
 SHARD_BYTES = 2_000_000_000
@@ -100,7 +100,21 @@ def narrowed_floats(
 def write_settings(
     folder: Path, model: Any, quantization: dict[str, Any] | None, untied: bool = False
 ) -> None:
-    """The config, and the generation settings of a model that generates."""
+    """Write ``model_settings`` to ``folder``."""
+    settings = model_settings(model, quantization, untied)
+    if quantization is not None and quantization["quant_method"] == "gptq":
+        settings["quantize_config.json"] = quantization
+    for name, values in settings.items():
+        write_json(folder / name, values)
+    for file in folder.glob("*.safetensors"):  # some releases write them for their owner alone
+        shutil.copymode(folder / "config.json", file)
+
+
+def model_settings(
+    model: Any, quantization: dict[str, Any] | None, untied: bool = False
+) -> dict[str, dict[str, Any]]:
+    """The config, and the generation settings of a model that generates, by file name."""
+    settings = {}
     values: dict[str, Any] = {}
     if is_pretrained(model):
         config = copy.deepcopy(model.config)
@@ -114,15 +128,12 @@ def write_settings(
         values |= {"architectures": [type(model).__name__], "dtype": dtype, "torch_dtype": dtype}
         _spell_for_old_readers(values)
         if model.can_generate() and model.generation_config is not None:
-            text = model.generation_config.to_json_string()
-            (folder / "generation_config.json").write_text(text, encoding="utf-8")
+            settings["generation_config.json"] = json.loads(
+                model.generation_config.to_json_string()
+            )
     if quantization is not None:
         values["quantization_config"] = quantization
-        if quantization["quant_method"] == "gptq":
-            write_json(folder / "quantize_config.json", quantization)
-    write_json(folder / "config.json", values)
-    for file in folder.glob("*.safetensors"):  # some releases write them for their owner alone
-        shutil.copymode(folder / "config.json", file)
+    return settings | {"config.json": values}
 
 
 def _spell_for_old_readers(values: dict[str, Any]) -> None:

@@ -1,0 +1,94 @@
+"""The container interface: where a checkpoint is stored, whatever format its layers are in."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A stored tensor that has not been read yet. Its bytes are known to be in its file."""
+
+    file: Path
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    reader: Callable[[slice | None], Tensor] = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"'{self.name}' ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        """A new tensor on the CPU: all of this one, or a range of its first dimension."""
+        return self.reader(rows)
+
+
+class Container(ABC):
+    """A checkpoint's settings, tensors and companion files. ``open_container`` finds one.
+
+    Settings are JSON tables under the names that transformers gives their files, such as
+    "config.json". A container that has no such files translates its own metadata to them.
+
+    Attributes:
+        folder: the local folder that the checkpoint lies in.
+        file: the name of the weights file, if one was named. It may lie among unrelated ones.
+        repo: the hub id, if the checkpoint came from the hub.
+    """
+
+    def __init__(self, folder: Path, file: str | None = None, repo: str | None = None) -> None:
+        self.folder, self.file, self.repo = folder, file, repo
+
+    @abstractmethod
+    def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
+        """A new copy of the settings ``name``, or None if there are none."""
+
+    @abstractmethod
+    def settings_file(self, name: str = CONFIG) -> Path:
+        """The file to name in a message about the settings ``name``."""
+
+    @abstractmethod
+    def entries(self, base_name: str | None = None) -> dict[str, Entry]:
+        """Every stored tensor. ``base_name`` is what the settings call the weights, if they do."""
+
+    @abstractmethod
+    def companions(
+        self, entries: Iterable[Entry], model_type: object, out: Path
+    ) -> dict[str, bool]:
+        """The files in ``folder`` besides the settings and the weights that hold ``entries``.
+
+        Each comes with whether it belongs in a copy of the model that is written to ``out``.
+        A subfolder that holds another model of the same ``model_type`` does not.
+        """
+
+    @classmethod
+    @abstractmethod
+    def replacing(cls, path: Path) -> AbstractContextManager[Container]:
+        """An empty container, which replaces the checkpoint at ``path`` if the block succeeds.
+
+        Write its tensors and then its settings. After that it can be read, to check it.
+        """
+
+    @abstractmethod
+    def write_tensors(
+        self, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str]
+    ) -> None:
+        """Store ``tensors`` as they arrive, without holding them all in memory."""
+
+    @abstractmethod
+    def write_settings(self, settings: Mapping[str, dict[str, Any]]) -> None:
+        """Store all the settings, by name. They must include the config."""
