@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..integrations.accelerate import HOOK_ATTRIBUTES
+
 D = TypeVar("D", bound="Derived")
 
 
@@ -23,7 +25,7 @@ class Derived(nn.Module):
         vars(twin).update(vars(module))
         twin._parameters = {k: v for k, v in module._parameters.items() if k not in without}
         twin._modules, twin._buffers = copy(module._modules), copy(module._buffers)
-        for wrapper in ("forward", "_old_forward", "_hf_hook"):  # these are bound to `module`
+        for wrapper in HOOK_ATTRIBUTES:
             vars(twin).pop(wrapper, None)
         return twin
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..integrations.accelerate import execution_device, fetch_weight, hook_of, offloading_hook
+from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
 from ..scheme import Scheme
-from .offload import execution_device, offloading_hook
 
 _PLAIN_OPERATIONS = {"linear", "matmul", "__matmul__", "add", "__add__", "t", "__get__"}
 
@@ -27,8 +28,8 @@ def matrix(module: Any) -> Tensor:
     """The weight as [out, in]: no copy, unless it is offloaded or spread over ranks."""
     weight: Tensor = module.weight.detach()
     if weight.is_meta and (hook := offloading_hook(module)) is not None:
-        weight = hook.weights_map["weight"].to(execution_device(hook), weight.dtype)
-    elif type(weight).__name__ == "DTensor":
+        weight = fetch_weight(hook, weight.dtype)
+    elif is_dtensor(weight):
         weight = weight.full_tensor()  # type: ignore[attr-defined]
     return weight.T if is_conv1d(module) else weight
 
@@ -54,7 +55,7 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is already quantized"
     if weight is None:
         return "its weight is computed, as by a parametrization or pruning; remove that first"
-    split = type(weight).__name__ == "DTensor" and "forward" in vars(module)
+    split = is_dtensor(weight) and "forward" in vars(module)
     plain = type(weight) is nn.Parameter or (split and isinstance(module, nn.Linear))
     if not plain or not weight.is_floating_point() or weight.itemsize < 2:
         return f"its weight is a {type(weight).__name__} of {weight.dtype}, not plain floats"
@@ -63,7 +64,7 @@ def obstacle(module: nn.Module) -> str | None:
     extras = {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}
     if extras:
         return f"it holds more than a weight and a bias ({', '.join(sorted(extras))})"
-    if "forward" in vars(module) and not (split or hasattr(module, "_hf_hook")):
+    if "forward" in vars(module) and not split and hook_of(module) is None:
         return "its forward has been replaced"
     author = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     if author is not nn.Linear and author.__name__ != "Conv1D" and not _acts_plain(module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import BackendError, QuantWarning, UsageError, WeightError
 from ..formats.base import FLOATS
-from ..integrations import peft
+from ..integrations import accelerate, peft
 from ..interface import LayerSpec, QuantLinear
 from ..process import kept_for_worker
 from ..scheme import Scheme
@@ -136,27 +136,28 @@ class Holder(nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "_hf_hook":
+        if name == accelerate.HOOK:
             self._follow_hook()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        if name == "_hf_hook" and isinstance(self.kernel, offload.Offloaded):
+        if name == accelerate.HOOK and isinstance(self.kernel, offload.Offloaded):
             self._place(self.unpack(), self.spec.dtype)
 
     def _follow_hook(self) -> None:
         """Go where the hook that accelerate has just attached runs this layer, or offload."""
-        offloading = offload.offloading_hook(self)
-        device = offload.execution_device(offloading or self._hf_hook) or self.spec.device
+        offloading = accelerate.offloading_hook(self)
+        device = accelerate.execution_device(offloading or accelerate.hook_of(self))
+        device = device or self.spec.device
         if offloading is not None and not self._tied:
             spec = replace(self.spec, device=device)
             choice = self._selector.choose(spec, self._name)
-            weight = offload.park(self.unpack(), offloading)
+            weight = accelerate.offload_weight(offloading, self.unpack())
             kernel = offload.Offloaded(weight, spec, self._build, choice.backend.name)
             self._modules["kernel"] = _enrolled(kernel, choice)
             self._buffers["perm"] = None if weight.perm is None else weight.perm.to(device)
             self._buffers["anchor"] = None
-            offloading.original_devices.pop("anchor", None)
+            accelerate.forget_tensor(offloading, "anchor")
         elif device != self.spec.device:
             self._place(self.unpack().to(device), self.spec.dtype)
 
@@ -191,7 +192,7 @@ class Holder(nn.Linear):
         """Serve the same weight from other backends."""
         self._selector = selector
         self._place(self.unpack(), self.spec.dtype)
-        if "_hf_hook" in vars(self):
+        if accelerate.hook_of(self) is not None:
             self._follow_hook()
 
     def _snapshot(self: H) -> H:

@@ -18,10 +18,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import WeightError
-from ..integrations import peft
+from ..integrations import peft, pytorch
+from ..integrations.pytorch import tree_leaves, tree_map_only
 from ..interface import LayerSpec
 from ..process import kept_for_worker
 
@@ -57,7 +57,7 @@ def weight_of(owner: Owner) -> LazyWeight:
     if weight is None:
         shape = torch.empty(spec.out_features, spec.in_features, dtype=spec.dtype, device="meta")
         weight = LazyWeight(_storages.setdefault(id(owner), _Storage(owner)), (), shape)
-        weight._is_param = True  # isinstance(_, nn.Parameter)
+        pytorch.pose_as_parameter(weight)
         _weights[id(owner), spec] = weight
     return weight
 
@@ -87,17 +87,7 @@ class LazyWeight(Tensor):
         cls, source: _Storage, steps: tuple[Callable[[Tensor], Tensor], ...], shape: Tensor
     ) -> LazyWeight:
         """``steps`` lead from the whole weight to this view; ``shape`` is it on the meta device."""
-        with torch.inference_mode(False):
-            self: LazyWeight = Tensor._make_wrapper_subclass(
-                cls,
-                shape.shape,
-                strides=shape.stride(),
-                storage_offset=shape.storage_offset(),
-                dtype=shape.dtype,
-                device=shape.device,
-                dispatch_device=True,
-            )
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        self = pytorch.without_storage(cls, shape)
         self._source, self._steps, self._shape = source, steps, shape
         return self
 
@@ -138,7 +128,7 @@ class LazyWeight(Tensor):
         fresh = weight_of(owner)
         Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]  # its shape may be new
         self._source, self._shape = fresh._source, fresh._shape
-        if getattr(self, "_is_param", False):
+        if isinstance(self, torch.nn.Parameter):
             _weights[id(owner), owner.spec] = self
 
     @property
@@ -213,7 +203,7 @@ class LazyWeight(Tensor):
             if func is functional.linear and not isinstance(args[0], LazyWeight):
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
                 return weight._source.owner._multiply(args[0], bias)
-        with torch._C.DisableTorchFunctionSubclass():
+        with pytorch.without_torch_function():
             return func(*args, **kwargs)
 
     @classmethod
@@ -267,11 +257,7 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     real_args, real_kwargs = tree_map_only(LazyWeight, real, (args, kwargs))
     result = func(*real_args, **real_kwargs)
-    written = [
-        args[i] if i < len(args) else kwargs.get(argument.name)
-        for i, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    written = pytorch.written_arguments(func, args, kwargs)
     sources = {id(t._source): t._source for t in tree_leaves(written) if isinstance(t, LazyWeight)}
     for key, source in sources.items():
         source.owner._write(wholes[key])

@@ -16,7 +16,8 @@ from torch.compiler import is_compiling
 from .. import registry, trial
 from ..errors import BackendError, InputError, QuantWarning, UsageError, describe
 from ..formats.base import FLOATS
-from ..integrations.pytorch import any_autocast, is_plain, is_traced, is_transformed
+from ..integrations.accelerate import hook_of
+from ..integrations.pytorch import is_autocasting, is_plain, is_traced, is_transformed
 from ..interface import QuantLinear
 from ..methods import rtn
 from ..process import fork_safe
@@ -161,7 +162,8 @@ class Linear(Holder):
             or input.device != spec.device
         ):
             raise self._refuse(input)
-        if any_autocast() and torch.is_autocast_enabled(device := spec.device.type):
+        if is_autocasting(spec.device):
+            device = spec.device.type
             if input.dtype is not torch.float64:
                 input = input.to(torch.get_autocast_dtype(device))
             with torch.autocast(device, enabled=False):
@@ -172,7 +174,7 @@ class Linear(Holder):
         x = x.contiguous() if perm is None else x.index_select(1, perm)
         if is_traced(x):
             y = ops.in_graph("matmul", kernel, x)
-        elif is_transformed():
+        elif is_transformed(x):
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
             y = _Product.apply(x, self, kernel)  # type: ignore[no-untyped-call]
@@ -186,7 +188,7 @@ class Linear(Holder):
         """The weight's rows at ``ids``, as ``nn.Embedding`` would give them."""
         kernel: Any = self._modules["kernel"]
         spec = kernel.spec
-        if ids.device != spec.device and "_hf_hook" in self.__dict__:  # a device map parted them
+        if ids.device != spec.device and hook_of(self) is not None:  # split by a device map
             return self._embed(ids.to(spec.device)).to(ids.device)
         if ids.dtype not in (torch.int64, torch.int32) or ids.device != spec.device:
             raise InputError(
@@ -279,7 +281,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         grad, kernel = grads[0], ctx.kernel
         # A kernel's gradient cannot be differentiated again, nor traced.
-        if (grad.requires_grad and torch.is_grad_enabled()) or is_transformed() or is_traced(grad):
+        differentiated = grad.requires_grad and torch.is_grad_enabled()
+        if differentiated or is_traced(grad) or is_transformed(grad):
             return ops.dense_gradient(grad, kernel.unpack()), None, None
         return ops.input_gradient(kernel, grad), None, None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from .. import trial
 from ..errors import InputError, QuantWarning, describe
-from ..integrations.pytorch import any_autocast
+from ..integrations.pytorch import is_autocasting
 from ..interface import QuantLinear
 from ..weight import QuantWeight
 from .descriptors import restore, spec_of, tensors_of
@@ -77,7 +78,9 @@ def _takes(kernel: QuantLinear, dtype: torch.dtype) -> bool:
 
 
 def _no_autocast(x: Tensor) -> AbstractContextManager[object]:
-    return torch.autocast(x.device.type, enabled=False) if any_autocast() else nullcontext()
+    if is_autocasting(x.device):
+        return torch.autocast(x.device.type, enabled=False)
+    return nullcontext()
 
 
 def _report(kernel: QuantLinear, error: Exception, where: str) -> None:
@@ -142,9 +145,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*tensors)
 
 
-def _backward(suffix: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(transposed: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
-    result = getattr(torch.ops.qbackends, f"input_gradient{suffix}")(grad, tensors, ctx.layout)
+    result = getattr(torch.ops.qbackends, transposed)(grad, tensors, ctx.layout)
     return result, [None] * len(tensors), None
 
 
@@ -176,9 +179,11 @@ for _suffix, _tags in (("", ()), (_UNCAPTURED, _UNSAFE)):
         _library.define(f"{_name}(Tensor x, Tensor[] tensors, str layout) -> Tensor", tags=_tags)
         _library.impl(_name, _real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"qbackends::{_name}", _fake, lib=_library)
-    torch.library.register_autograd(
-        f"qbackends::matmul{_suffix}",
-        partial(_backward, _suffix),
-        setup_context=_remember,
-        lib=_library,
-    )
+    # x @ W.T and grad @ W are each other's gradients.
+    for _name, _transposed in permutations(("matmul", "input_gradient")):
+        torch.library.register_autograd(
+            f"qbackends::{_name}{_suffix}",
+            partial(_backward, _transposed + _suffix),
+            setup_context=_remember,
+            lib=_library,
+        )

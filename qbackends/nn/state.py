@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error, WeightError
-from ..integrations import peft
+from ..integrations import peft, pytorch
 from ..scheme import Scheme
 from ..weight import QuantWeight
 
@@ -81,7 +81,7 @@ def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     if (layer._tied or layer._is_head) and peft.may_save(prefix):
         destination[prefix + "weight"] = layer._parameter().detach()
         return
-    notes = getattr(destination, "_metadata", {}) if layer._tied else {}
+    notes = pytorch.state_dict_metadata(destination) if layer._tied else {}
     earlier = next((key for key, note in notes.items() if note.get("table") == id(layer)), None)
     destination[prefix + "weight"] = header(layer.scheme, layer.in_features, layer.perm is not None)
     if earlier is None or (is_head and notes[earlier]["is_head"]):

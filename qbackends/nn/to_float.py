@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..integrations.accelerate import HOOK_ATTRIBUTES
 from ..process import complete
-
-_WRAPPERS = ("forward", "_old_forward", "_hf_hook")
 
 
 def rebuilt(
@@ -17,7 +16,7 @@ def rebuilt(
 ) -> Any:
     """A ``cls`` with ``weights``, and all else that ``module`` has but the names ``without``."""
     twin = object.__new__(cls)
-    fields = {k: v for k, v in vars(module).items() if k not in without and k not in _WRAPPERS}
+    fields = {k: v for k, v in vars(module).items() if k not in {*without, *HOOK_ATTRIBUTES}}
     for table in ("_parameters", "_buffers", "_modules"):
         fields[table] = {k: v for k, v in fields[table].items() if k not in without}
     fields["_parameters"] = weights | fields["_parameters"]
@@ -39,7 +38,7 @@ def reduced(twin: nn.Module) -> tuple[Any, ...]:
 def become(twins: dict[nn.Module, nn.Module]) -> None:
     """Give each module the class and the state of its twin. It keeps what wraps its ``forward``."""
     for module, twin in twins.items():
-        for name in vars(module).keys() & _WRAPPERS:
+        for name in vars(module).keys() & HOOK_ATTRIBUTES:
             wrapper = vars(module)[name]
             is_own = getattr(wrapper, "__func__", None) is type(module).forward
             vars(twin)[name] = MethodType(type(twin).forward, module) if is_own else wrapper
