@@ -19,7 +19,8 @@ STUB = Path(__file__).with_name("stub_driver.py")
 def test_each_regime_compiles_cleanly(target):
     kernels = {line.split()[0] for line in TritonLinear.compile_for(target, full=False)}
     dot = set() if target in ("sm_70", "sm_75") else {"mma"}
-    assert kernels == {"gemv", "reduce", "dequantize"} | dot
+    few = "skinny" if dot and target.startswith("sm_") else "gemv"
+    assert kernels == {few, "reduce", "dequantize", "gather"} | dot
 
 
 def test_a_failed_compilation_raises():
@@ -35,6 +36,7 @@ def test_a_failed_compilation_raises():
         ("mma.sync cp.async.cg.shared", 0, 8, "spills 8"),
         ("fma.rn.f32 ld.global.v4.b32", 0, 0, "no tensor cores"),
         ("mma.sync ld.global.v2.b32", 0, 0, "no 16-byte load"),
+        ("ld.global.v4.b32 shfl.sync mma.sync", 0, 0, "between threads"),
         ("mma.sync ld.global.v4.b32 atom.global.add", 0, 0, "atomics"),
     ],
 )

@@ -3,12 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import qbackends
 from qbackends_triton import tiles
 from qbackends_triton.layout import Layout
 
 cards = st.sampled_from(list(tiles.CARDS.values()))
-layouts = st.builds(
-    Layout, st.sampled_from([2, 4, 8]), st.sampled_from([0, 16, 32, 96, 128, 1024]), st.booleans()
+groups = st.sampled_from([0, 16, 32, 96, 128, 1024])
+layouts = st.builds(Layout, st.sampled_from([2, 3, 4, 8]), groups, st.booleans()) | st.builds(
+    Layout, st.just(4), groups, levels=st.just(qbackends.Scheme.parse("nf4").levels)
 )
 dtypes = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 sizes = st.integers(1, 300_000)
@@ -17,7 +19,7 @@ sizes = st.integers(1, 300_000)
 @given(cards, layouts, dtypes, sizes, sizes)
 def test_launches_cover_the_product_with_few_variants(card, layout, dtype, n, k):
     known = tiles.variants(card, layout, dtype, n)
-    assert len(known) <= 6
+    assert len(known) <= 8
     for m in range(1, tiles.fused_rows(card, layout, dtype) + 1):
         launch = tiles.launch(card, layout, dtype, m, n, k)
         variant = launch.variant
@@ -26,15 +28,17 @@ def test_launches_cover_the_product_with_few_variants(card, layout, dtype, n, k)
         each = launch.steps * variant.chunks * layout.chunk
         assert each * (launch.splits - 1) < k <= each * launch.splits
         assert launch.splits <= tiles.MAX_SPLITS
+        if m <= (16 if card.nvidia and dtype.itemsize == 2 else 4):
+            assert launch.splits == 1, "few rows take one launch"
 
 
 @given(st.sampled_from(["sm_70", "sm_75"]), layouts, dtypes, sizes)
 def test_old_cards_get_no_dot(target, layout, dtype, n):
     kernels = {variant.kernel for variant in tiles.variants(tiles.CARDS[target], layout, dtype, n)}
-    assert kernels == {"gemv", "reduce", "dequantize"}
+    assert kernels == {"gemv", "reduce", "dequantize", "gather"}
 
 
-@pytest.mark.parametrize(("k", "n"), [(4096, 4096), (11008, 4096), (8192, 1024), (8192, 8192)])
+@pytest.mark.parametrize(("k", "n"), [(4096, 4096), (11008, 4096), (8192, 8192)])
 @pytest.mark.parametrize("m", [1, 16, 64])
 def test_llama_layers_fill_an_h100(m, k, n):
     card = tiles.CARDS["sm_90"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qbackends
+from qbackends_conformance.subject import SCHEMES
 from qbackends_triton import TritonLinear, toolchain
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -83,12 +84,14 @@ def test_an_old_card_is_declined_before_anything_compiles(monkeypatch, capabilit
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        ({"scheme": "nf4"}, "use int4, int8 or int2"),
-        ({"scheme": "int3-g64"}, "use int4, int8 or int2"),
-        ({"scheme": "int4-g24"}, "use 32, 64 or 128"),
         ({"dtype": torch.float64}, "use float16"),
         ({"device": "cuda"}, "unset it"),
     ],
 )
 def test_other_refusals(arguments, remedy):
     assert remedy in decline(**arguments)
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_every_scheme_is_accepted():
+    assert {decline(scheme=str(scheme)) for scheme in SCHEMES} == {None}
