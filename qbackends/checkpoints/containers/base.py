@@ -24,7 +24,7 @@ class Entry:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    reader: Callable[[slice | None], Tensor] = field(repr=False)
+    reader: Callable[[Entry, slice | None], Tensor] = field(repr=False)
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +35,7 @@ class Entry:
 
     def read(self, rows: slice | None = None) -> Tensor:
         """A new tensor on the CPU: all of this one, or a range of its first dimension."""
-        return self.reader(rows)
+        return self.reader(self, rows)
 
 
 class Container(ABC):

@@ -1,4 +1,4 @@
-"""Settings files, as tools write them and as people save them."""
+"""Read and write JSON settings files, including ones that were edited by hand."""
 
 from __future__ import annotations
 
@@ -18,16 +18,14 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object in UTF-8, 16 or 32, with or without a byte-order mark."""
+    """The JSON object in ``file``, which is in UTF-8, UTF-16, UTF-32 or Windows' cp1252."""
     try:
         if file.stat().st_size > SIZE_LIMIT:
             raise ValueError(f"it is larger than {SIZE_LIMIT} bytes")
-        data = file.read_bytes()
         try:
-            text = data.decode(json.detect_encoding(data))
+            value = json.loads(data := file.read_bytes(), object_pairs_hook=_table)
         except UnicodeDecodeError:
-            text = data.decode("cp1252")
-        value = json.loads(text, object_pairs_hook=_table)
+            value = json.loads(data.decode("cp1252"), object_pairs_hook=_table)
         if not isinstance(value, dict):
             raise ValueError("it does not hold a table of settings")
         _check_depth(value, DEPTH_LIMIT)
@@ -39,10 +37,12 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def write_json(file: Path, value: dict[str, Any]) -> None:
+    """Write ``value`` as transformers writes its settings."""
     file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
+    """A JSON object. A key with two different values is refused, since either could be meant."""
     match pairs:
         case [("__float__", "Infinity" | "-Infinity" | "NaN" as word)]:  # transformers' spelling
             return float(word)

@@ -1,25 +1,22 @@
-"""Tensor files, checked when they are opened and read a tensor, or a few rows, at a time.
-
-safetensors files are read with plain reads and not through that library, which maps them: mapped
-pages count against a load's memory, and its errors do not say which tensor is damaged.
-"""
+"""Open one safetensors file or pickle, to read it a tensor, or a few rows, at a time."""
 
 from __future__ import annotations
 
 import json
 import math
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import CheckpointError, describe
 from .base import Entry as Entry
 
-HEADER_LIMIT = 100_000_000
+_HEADER_LIMIT = 100_000_000  # that of safetensors
 _FETCH_AGAIN = "Copy or download the file again."
 _DTYPES = {
     "BOOL": torch.bool,
@@ -41,31 +38,6 @@ _DTYPES = {
 }
 
 
-def _copy(tensor: Tensor, rows: slice | None) -> Tensor:
-    view = tensor if rows is None else tensor[rows]
-    return view.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _read(entry: Entry, offset: int, rows: slice | None) -> Tensor:
-    shape = entry.shape
-    if rows is not None:
-        start, stop, _ = rows.indices(shape[0])
-        offset += start * math.prod(shape[1:]) * entry.dtype.itemsize
-        shape = (stop - start, *shape[1:])
-    tensor = torch.empty(shape, dtype=entry.dtype, device="cpu")
-    if tensor.numel():
-        buffer = tensor.view(-1).view(torch.uint8).numpy()
-        try:
-            with entry.file.open("rb") as stream:
-                stream.seek(offset)
-                complete = stream.readinto(buffer.data) == len(buffer)
-        except OSError as error:
-            raise CheckpointError(f"{entry.file}: cannot read {entry}: {error}") from error
-        if not complete:
-            raise CheckpointError(f"{entry.file}: {entry} was truncated while it was being read.")
-    return tensor
-
-
 def open_tensors(file: Path) -> dict[str, Entry]:
     """The tensors of a safetensors file or a pickled state dict."""
     try:
@@ -81,69 +53,65 @@ def open_tensors(file: Path) -> dict[str, Entry]:
 
 
 def _open_safetensors(file: Path) -> dict[str, Entry]:
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        if length > min(size - 8, HEADER_LIMIT):
-            raise CheckpointError(
-                f"{file} is truncated or is not a safetensors file: it has {size} bytes and "
-                f"claims a header of {length}. {_FETCH_AGAIN}"
-            )
-        text = stream.read(length)
+    """The library parses and checks the header. The values are read with plain reads.
+
+    Its own readers cannot stream. One maps the whole file writable, which Linux refuses for a file
+    larger than memory, and the other reads a whole tensor to give a few of its rows.
+    """
     try:
-        header = json.loads(text, object_pairs_hook=_without_repeats)
-        header.pop("__metadata__", None)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        with safe_open(file, "numpy") as opened:
+            slices = [(name, opened.get_slice(name)) for name in opened.offset_keys()]
+            records = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in slices]
+    except SafetensorError as error:
         raise CheckpointError(
-            f"{file} has a damaged header ({describe(error)}). {_FETCH_AGAIN}"
+            f"{file} is truncated or damaged{_cut_tensor(file)} ({error}). {_FETCH_AGAIN}"
         ) from error
-    entries = [_entry(file, name, record, 8 + length) for name, record in header.items()]
-    end = 8 + length
-    for offset, entry in sorted(entries, key=lambda pair: (pair[0], pair[1].nbytes)):
-        if offset != end:
+    # The library has checked that the tensors follow one another up to the end of the file.
+    entries, offset = {}, file.stat().st_size
+    for name, kind, shape in reversed(records):
+        if kind not in _DTYPES or math.prod(size or 1 for size in shape) >= 1 << 48:
             raise CheckpointError(
-                f"{file}: {entry} overlaps another tensor or follows a gap. {_FETCH_AGAIN}"
+                f"{file}: '{name}' has an unknown dtype or an impossible size: {kind} "
+                f"{list(shape)}. {_FETCH_AGAIN}"
             )
-        end += entry.nbytes
-        if end > size:
-            raise CheckpointError(
-                f"{file} is truncated: {entry} ends at byte {end}, and the file at byte {size}. "
-                + _FETCH_AGAIN
-            )
-    if end != size:
-        raise CheckpointError(f"{file} has {size - end} bytes after its tensors. {_FETCH_AGAIN}")
-    return {entry.name: entry for _, entry in entries}
+        offset -= math.prod(shape) * _DTYPES[kind].itemsize
+        entries[name] = Entry(file, name, _DTYPES[kind], shape, partial(_read, offset))
+    return dict(reversed(entries.items()))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"'{key}' is there twice")
-        table[key] = value
-    return table
+def _cut_tensor(file: Path) -> str:
+    """Words that name the tensor in which a truncated file ends, since the library does not."""
+    with file.open("rb") as stream, suppress(Exception):  # the header may be the damaged part
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(length, _HEADER_LIMIT)))
+        held = file.stat().st_size - 8 - length
+        for name, record in header.items():
+            if name != "__metadata__" and held in range(*record["data_offsets"]):
+                return f": it ends within '{name}'"
+    return ""
 
 
-def _entry(file: Path, name: str, record: Any, base: int) -> tuple[int, Entry]:
+def _read(offset: int, entry: Entry, rows: slice | None) -> Tensor:
+    shape = entry.shape
+    if rows is not None:
+        start, stop, _ = rows.indices(shape[0])
+        offset += start * math.prod(shape[1:]) * entry.dtype.itemsize
+        shape = (stop - start, *shape[1:])
+    tensor = torch.empty(shape, dtype=entry.dtype, device="cpu")
     try:
-        dtype, shape = _DTYPES[record["dtype"]], tuple(record["shape"])
-        start, stop = record["data_offsets"]
-        valid = len(shape) <= 16 and all(
-            type(number) is int and 0 <= number < 1 << 48 for number in (*shape, start, stop)
-        )
-    except (KeyError, TypeError, ValueError):
-        valid = False
-    if not valid or math.prod(size or 1 for size in shape) >= 1 << 56:
-        raise CheckpointError(
-            f"{file}: '{name}' has an unknown dtype or an impossible size: {str(record)[:200]}. "
-            + _FETCH_AGAIN
-        )
-    entry: Entry = Entry(file, name, dtype, shape, lambda rows: _read(entry, base + start, rows))
-    if entry.nbytes != stop - start:
-        raise CheckpointError(
-            f"{file}: {entry} needs {entry.nbytes} bytes and has {stop - start}. {_FETCH_AGAIN}"
-        )
-    return base + start, entry
+        with entry.file.open("rb") as stream:
+            stream.seek(offset)
+            count = stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    except OSError as error:
+        raise CheckpointError(f"{entry.file}: cannot read {entry}: {error}") from error
+    if count != tensor.nbytes:
+        raise CheckpointError(f"{entry.file}: {entry} was truncated while it was being read.")
+    return tensor
+
+
+def _copy(tensor: Tensor, entry: Entry, rows: slice | None) -> Tensor:
+    view = tensor if rows is None else tensor[rows]
+    return view.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _open_pickle(file: Path) -> dict[str, Entry]:
