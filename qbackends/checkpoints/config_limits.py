@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 
+# Each rule is a pattern for keys, the allowed range in words, and a test of that range.
 _RULES: tuple[tuple[str, str, Callable[[float], bool]], ...] = (
     (
         r"(.*_)?(eps|epsilon)|partial_rotary_factor|rotary_pct",
@@ -27,7 +28,7 @@ _RULES: tuple[tuple[str, str, Callable[[float], bool]], ...] = (
     (r".*(dropout|pdrop)(_prob|_rate)?", "between 0 and 1", lambda value: 0 <= value <= 1),
 )
 _UNLIMITED = {("max_position_embeddings", -1), ("max_position_embeddings", 0)}
-"""Models with no limit on their length, such as XLNet and Mamba, say so in these ways."""
+"""The settings of models that have no limit on their length, such as XLNet and Mamba."""
 
 
 def check(settings: Mapping[str, Any], file: object, path: str = "") -> None:

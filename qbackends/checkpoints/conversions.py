@@ -1,12 +1,12 @@
-"""Which stored tensors make each of a model's tensors, by transformers' own conversions.
+"""Find the stored tensors that make each of a model's tensors.
 
-A conversion cannot run on packed codes. So it runs on a *tracer*, a narrow matrix of row numbers,
-and the result says where each stored row belongs.
+Many families store their tensors under other names than the model uses, or stack and join them
+as they load. Such a conversion cannot run on packed codes. So it runs on a narrow matrix of row
+ids in place of each weight, and the ids in its result say where each stored row belongs.
 """
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..integrations.conversions import Conversions
 from ..nn import float_layers
 from ..nn.experts import arrangement, is_experts
 
 Parts = dict[str, list[Tensor]]
 Convert = Callable[[Parts], dict[str, Tensor]]
 
-# With fewer columns, a conversion that interleaved them would leave a tracer unchanged.
+# With fewer columns, a conversion that interleaved them would leave an id matrix unchanged.
 _COLUMNS = 4
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 _EXPERT = re.compile(r"(.+)\.(\d{1,6})\.(gate_proj|up_proj|gate_up_proj|down_proj)\.(weight|bias)")
@@ -31,9 +32,9 @@ _EXPERT = re.compile(r"(.+)\.(\d{1,6})\.(gate_proj|up_proj|gate_up_proj|down_pro
 
 @dataclass(eq=False)
 class Route:
-    """Stored tensors, by the part that each plays, and the way to the model's tensors from them.
+    """A group of stored tensors, and the conversion that makes the model's tensors from them.
 
-    A quantized layer is stored, for this purpose, as its ``.weight`` [out, in].
+    A quantized layer counts here as one stored tensor, its ``.weight`` [out, in].
     """
 
     target: str
@@ -41,6 +42,7 @@ class Route:
     convert: Convert | None = None
     """None if the one stored tensor is the target as it is."""
     sources: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The stored keys, by the part that they play in the conversion."""
     needs: tuple[str, ...] = ()
     """The parts that must all be there."""
 
@@ -49,38 +51,46 @@ class Route:
         return [key for keys in self.sources.values() for key in keys]
 
     def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The model's tensors by name, given a function that reads a stored one."""
         if self.convert is None:
             return {self.target: read(self.keys[0])}
         return self.convert({part: list(map(read, keys)) for part, keys in self.sources.items()})
 
 
-def row_numbers(index: int, count: int) -> Tensor:
-    """Numbers for the ``count`` rows of the matrix ``index``, which no other matrix's rows have."""
+def row_ids(index: int, count: int) -> Tensor:
+    """Ids for the ``count`` rows of the matrix ``index``. No other matrix's rows have them."""
     return (index << 32) + torch.arange(count, device="cpu")
 
 
-def untrace(numbers: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
-    """The matrices and rows that ``numbers`` name, and their order if it is not that one."""
-    numbers, order = numbers.sort()
-    indices = numbers >> 32
-    pieces = [(i, numbers[indices == i] & 0xFFFFFFFF) for i in indices.unique().tolist()]
+def id_matrix(ids: Tensor) -> Tensor:
+    """A stand-in [..., rows, 4] for a weight with the row ids [..., rows]. Its elements differ."""
+    return ids.unsqueeze(-1) * _COLUMNS + torch.arange(_COLUMNS, device="cpu")
+
+
+def ids_in(result: Tensor) -> Tensor | None:
+    """The row ids in a converted ``id_matrix``, or None if its rows did not stay whole."""
+    if result.ndim < 2 or result.shape[-1] != _COLUMNS or result.dtype != torch.int64:
+        return None
+    ids = result[..., 0] // _COLUMNS
+    return ids if torch.equal(id_matrix(ids), result) else None
+
+
+def rows_named(ids: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
+    """The rows that ``ids`` name, as pairs of a matrix's index and its row numbers.
+
+    The second result puts those rows, once concatenated, in the order of ``ids``. It is None if
+    they are in that order already.
+    """
+    ids, order = ids.sort()
+    indices = ids >> 32
+    pieces = [(i, ids[indices == i] & 0xFFFFFFFF) for i in indices.unique().tolist()]
     return pieces, None if bool((order.diff() > 0).all()) else order.argsort()
 
 
-def tracer(numbers: Tensor) -> Tensor:
-    """Row numbers [..., rows] -> a matrix [..., rows, 4] that tells every element from the rest."""
-    return numbers.unsqueeze(-1) * _COLUMNS + torch.arange(_COLUMNS, device="cpu")
+row_numbers, tracer, traced_rows, untrace = row_ids, id_matrix, ids_in, rows_named
 
 
-def traced_rows(result: Tensor) -> Tensor | None:
-    """The row numbers in a converted tracer, or None if its rows did not stay whole."""
-    if result.ndim < 2 or result.shape[-1] != _COLUMNS or result.dtype != torch.int64:
-        return None
-    numbers = result[..., 0] // _COLUMNS
-    return numbers if torch.equal(tracer(numbers), result) else None
-
-
-def natural(key: str) -> list[tuple[int, str]]:
+def _natural(key: str) -> list[tuple[int, str]]:
     """A sort key that puts expert 2 before expert 10."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in key.split(".")]
 
@@ -90,13 +100,13 @@ def find_routes(
 ) -> tuple[list[Route], list[str]]:
     """The routes into ``model``, and the stored keys that have no place in it.
 
-    ``names`` gives each stored key the name to look up. ``conversions`` is False for files that
-    use the model's in-memory names.
+    ``names`` maps each stored key to the name to look for. ``conversions`` is False for a
+    checkpoint that already has the names and shapes of the model's state dict.
     """
     router = _Router(model, conversions and hasattr(model, "base_model_prefix"))
     routes: dict[tuple[str, str], Route] = {}
     unplaced = []
-    for key in sorted(names, key=natural):
+    for key in sorted(names, key=_natural):
         for route, part in router.place(names[key]):
             kind = key if route.convert is None else ""
             routes.setdefault((route.target, kind), route).sources[part].append(key)
@@ -107,32 +117,22 @@ def find_routes(
 
 
 class _Router:
+    """Finds the place of a stored tensor in a model."""
+
     def __init__(self, model: Any, conversions: bool) -> None:
-        self.model, self.state = model, model.state_dict(keep_vars=True)
+        self.state = model.state_dict(keep_vars=True)
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.prefix = getattr(model, "base_model_prefix", "")
-        self.renamings: list[Any] = []
-        self.converters: list[Any] = []
-        if conversions:
-            from transformers.conversion_mapping import get_model_conversion_mapping
-
-            for transform in get_model_conversion_mapping(model):
-                kind = self.converters if hasattr(transform, "operations") else self.renamings
-                kind.append(transform)
+        self.conversions = Conversions(model if conversions else None)
 
     def place(self, key: str) -> Iterable[tuple[Route, str]]:
-        """The route that ``key`` joins and its part there, if it has one."""
-        renamed = key
-        for renaming in self.renamings:
-            renamed = renaming.rename_source_key(renamed)[0]
-        for converter in self.converters:
-            converted, part = converter.rename_source_key(renamed)
-            if part is not None:
-                for name in self._spellings(converted):
-                    if name in self.state:
-                        convert = partial(self._convert, converter, name)
-                        yield Route(name, convert, needs=tuple(converter.source_patterns)), part
-                break
+        """The routes that ``key`` could join, the best first, each with its part there."""
+        renamed = self.conversions.rename(key)
+        if found := self.conversions.converter(renamed):
+            converter, target, part = found
+            for name in self._spellings(target):
+                if name in self.state:
+                    yield Route(name, partial(converter.run, name), needs=converter.parts), part
         names = [*self._spellings(renamed), *self._spellings(key)]
         yield from ((Route(name), "") for name in names if name in self.state)
         for name in names:
@@ -141,17 +141,11 @@ class _Router:
             yield from self._as_fused(name)
 
     def _spellings(self, key: str) -> list[str]:
-        """A base model's files open in a model with a head, and the reverse."""
+        """``key`` with and without the base model's prefix, since a head may come or go."""
         return [key, key.removeprefix(f"{self.prefix}."), f"{self.prefix}.{key}"]
 
-    def _convert(self, converter: Any, target: str, parts: Parts) -> dict[str, Tensor]:
-        converter = copy.deepcopy(converter)
-        converter.collected_tensors.update(parts)
-        result = converter.convert(target, model=self.model, config=self.model.config)
-        return {name: got[0] if isinstance(got, list) else got for name, got in result.items()}
-
     def _as_expert(self, key: str) -> Iterable[tuple[Route, str]]:
-        """Experts stored one by one, for a model that transformers stores in 3-D."""
+        """The route of one expert's tensor, where the model stacks its experts in 3-D."""
         match = _EXPERT.fullmatch(key)
         if match and match[1] in self.modules and is_experts(experts := self.modules[match[1]]):
             path, index, part, kind = match.groups()
@@ -161,7 +155,7 @@ class _Router:
                 yield Route(target, partial(_stack, experts, target)), f"{index}.{part}"
 
     def _as_part(self, key: str) -> Iterable[tuple[Route, str]]:
-        """One of the halves that a tool cut a layer into, or a numbered part of a Joined."""
+        """The route of one part of a fused layer, such as q_proj, or a part of a ``Joined``."""
         path, _, kind = key.rpartition(".")
         parent, dot, part = path.rpartition(".")
         wholes: list[tuple[str, tuple[str, ...]]] = [(parent, ())] if part.isdigit() else []
@@ -172,7 +166,7 @@ class _Router:
                 yield Route(target, partial(_join, target, parts), needs=parts), part
 
     def _as_fused(self, key: str) -> Iterable[tuple[Route, str]]:
-        """One stored layer where the model has several."""
+        """The route of a stored fused layer, such as qkv_proj, where the model has its parts."""
         path, _, kind = key.rpartition(".")
         parent, dot, whole = path.rpartition(".")
         targets = [f"{parent}{dot}{part}.{kind}" for part in _PARTS.get(whole, ())]
@@ -182,6 +176,7 @@ class _Router:
 
 
 def _stack(experts: Any, target: str, parts: Parts) -> dict[str, Tensor]:
+    """Stack the experts' tensors in the arrangement that the module ``experts`` has."""
     path, _, name = target.rpartition(".")
     projection, left, held = name.removesuffix("_bias"), dict(parts), arrangement(experts)
 

@@ -1,11 +1,12 @@
-"""Run a model's constructor and initializers without touching anything that other threads use.
+"""Run a model's constructor and initializers without changing anything that other threads use.
 
 transformers would set torch's default dtype and draw from its global random generator, which both
-belong to the whole process. A function mode belongs to one thread.
+belong to the whole process. A torch function mode belongs to one thread, so it stands in for them.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from ..errors import CheckpointError
+from ..integrations.pytorch import tree_leaves
 
 _DRAWS = {
     *("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"),
@@ -24,15 +27,22 @@ _CASTS = ("to", "float", "type")
 
 
 class Isolated(TorchFunctionMode):
-    """Gives this thread a default dtype and a random generator of its own."""
+    """A mode that gives this thread a default dtype and a random generator of its own.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    It also stops a constructor that makes more than ``max_tensors`` empty tensors.
+    """
+
+    def __init__(self, dtype: torch.dtype, max_tensors: float = math.inf) -> None:
         super().__init__()
         self.dtype, self.generator = dtype, torch.Generator().manual_seed(0)
+        self.tensors_left = max_tensors
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        self.tensors_left -= func is torch.empty
+        if self.tensors_left < 0:
+            raise CheckpointError("it describes far more layers than the weights hold")
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name in _DRAWS_LIKE:
             like = {"dtype": args[0].dtype, "device": args[0].device}
@@ -48,8 +58,9 @@ class Isolated(TorchFunctionMode):
 
 
 def _chose_default(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call gave the default dtype because that is the default."""
+    """Whether a result has the default dtype only because that is the default."""
     if name in _CASTS or kwargs.get("dtype") is not None:
+        # A dtype that was passed is the default only if the caller asked torch for the default.
         frame: Any = sys._getframe(2)
         while frame.f_code.co_name == "__torch_function__":  # other modes
             frame = frame.f_back

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, describe
 from ..formats.compressed_tensors import ACTIVATIONS
+from ..integrations.skeleton import forget_tie, may_be_missing, may_be_surplus
 from ..model import swap
 from ..nn import float_layers
 from ..nn.scaled import Scaled
 from ..weight import row_blocks
 from . import native, remote_code, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
-from .containers.tensor_files import Entry
+from .containers import Entry
 from .conversions import Route, find_routes, is_transposed
 
 HEAD = "lm_head.weight"
@@ -33,26 +34,28 @@ _MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
 _LAST_NUMBER = re.compile(r"(.*\.)(\d{1,6})(\..*)")
 
 
-class Layout:
-    """Where each tensor of ``model`` comes from. It unties what the checkpoint stores apart.
+class Match:
+    """The match of a checkpoint to a skeleton: where each of the model's tensors comes from.
+
+    Making one unties the model's tensors that the checkpoint stores with different values. If
+    ``other_task`` is set, a new head takes the place of the stored one, and ``drops_head`` then
+    allows the stored head to be left out even if the model has no head.
 
     Attributes:
-        stored: the tensors and quantized layers, a layer under the name of its ``.weight``.
-        origins: for each name in the model's state dict, its route and its name in that route.
-        ties: for each name that shares its tensor, all the names of that tensor.
-        dropped: weights that the model's class says to pass over.
-        cache_scales: the scales of a quantized KV cache, which is not run.
-        absent: constants that the model computes, and does not store.
-        new: the tensors of a head for another task than the checkpoint's, if one was asked for.
-        inputs: the inputs that the model gives each quantized layer.
-        outputs: the rows of each quantized layer.
+        stored: the float tensors and quantized layers. A layer has the name of its ``.weight``.
+        origins: the route that makes each name in the state dict, and the name that it has there.
+        ties: all the names of a tied tensor, under each of them.
+        dropped: the stored tensors that the model's class says to ignore.
+        cache_scales: the stored scales of a quantized KV cache, which are not used.
+        absent: the constants that the checkpoint lacks, and the model computes.
+        new: the tensors of the new head, if there is one.
+        inputs: the number of input features that the model gives each quantized layer.
+        outputs: the number of output features of each quantized layer.
     """
 
     def __init__(
         self, checkpoint: Checkpoint, model: Any, other_task: bool = False, drops_head: bool = False
     ) -> None:
-        """With ``other_task``, a new head takes the stored one's place. ``drops_head`` lets the
-        stored one go even if the model has none."""
         self.checkpoint, self.model = checkpoint, model
         self.stored: dict[str, Entry | Layer] = dict(checkpoint.floats)
         for name, layer in checkpoint.layers.items():
@@ -100,14 +103,16 @@ class Layout:
         return key in self.origins and any(k in self.inputs for k in self.origins[key][0].keys)
 
     def owner(self, key: str) -> Any:
+        """The module that holds the model's tensor ``key``."""
         return self.model.get_submodule(key.rpartition(".")[0])
 
     def entries(self, keys: Iterable[str]) -> list[Entry]:
+        """The entries behind the stored ``keys``. A quantized layer has several."""
         items = [self.stored[key] for key in keys]
         return [e for i in items for e in (i.entries.values() if isinstance(i, Layer) else [i])]
 
     def _marked(self, key: str) -> str | None:
-        """The model's matrix or stack for which the stored ``key`` is only a marker."""
+        """The model's matrix whose values are stored elsewhere, if ``key`` is a marker for one."""
         entry, prefix = self.stored[key], getattr(self.model, "base_model_prefix", "")
         if isinstance(entry, Entry) and native.is_marker(entry):
             for name in (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"):
@@ -116,7 +121,7 @@ class Layout:
         return None
 
     def _tables_without_head(self, markers: dict[str, str], unplaced: list[str]) -> list[Route]:
-        """A tied table is stored under the head. In a model with no such head, it is the table."""
+        """Routes for tied embeddings that are stored under a head which this model lacks."""
         routes, seen = [], set()
         for key, name in markers.items():
             table = self.state[name]
@@ -142,7 +147,7 @@ class Layout:
         return "pooler" in key.split(".") or (has_head and not key.startswith(prefix))
 
     def _scale_activations(self) -> None:
-        """AWQ stores scales for some activations, and its settings do not say so."""
+        """Wrap each activation function for which scales are stored. No setting names them."""
         if self.checkpoint.format is None or self.checkpoint.format.name not in (
             "awq",
             native.NAME,
@@ -159,6 +164,7 @@ class Layout:
                     swap.replace(self.model, [name], Scaled(module, scales))
 
     def _accept(self, route: Route) -> None:
+        """Run ``route`` on meta tensors, check the shapes that it makes, and record it."""
         self._check_parts(route)
         try:
             results = route.run(lambda key: self._stand_in(key, route))
@@ -181,7 +187,7 @@ class Layout:
             self.origins[name] = route, name
 
     def _check_parts(self, route: Route) -> None:
-        """Name what is missing among experts, which a stack's shape would only hint at."""
+        """Refuse a missing expert by its name, which a wrong shape of the stack would not give."""
         target = self.state[route.target]
         for part, keys in route.sources.items():
             found = {int(m[2]): m for key in keys if (m := _LAST_NUMBER.fullmatch(key))}
@@ -210,9 +216,10 @@ class Layout:
         return matrix.T if transposed and route.convert is None else matrix
 
     def _misfit(self, route: Route, cause: str) -> CheckpointError:
+        """The error for stored tensors that do not fit their place in the model."""
         for key in route.keys:
             if isinstance(layer := self.stored[key], Layer):
-                layer.decode()  # a layer that is damaged in itself says so more exactly
+                layer.decode()  # If the layer itself is damaged, this raises a clearer error.
         entries = self.entries(route.keys)
         # Among many experts, the one to name is the one with a shape of its own.
         shapes = [entry.shape for entry in entries]
@@ -225,6 +232,7 @@ class Layout:
         )
 
     def _tie(self) -> None:
+        """Give a tied tensor's missing names the stored one's route, and untie what differs."""
         groups: dict[int, list[str]] = {}
         for key, tensor in self.state.items():
             groups.setdefault(id(tensor), []).append(key)
@@ -254,7 +262,7 @@ class Layout:
         twin = skeleton.like(old, torch.empty_like(old))
         for key in keys:
             skeleton.place(self.model, key, twin)
-            getattr(self.model, "all_tied_weights_keys", {}).pop(key, None)
+            forget_tie(self.model, key)
 
     def _same(self, *routes: Route) -> bool:
         """Whether two routes read equal float tensors, or equal quantized layers."""
@@ -270,14 +278,11 @@ class Layout:
         return all(torch.equal(a.read(rows), b.read(rows).to(a.dtype)) for rows in blocks)
 
     def _is_constant(self, key: str) -> bool:
-        """transformers lists what may be missing. Of that, only what is never trained is known."""
-        patterns = [
-            *(getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()),
-            *map(re.escape, getattr(self.model, "_keys_to_ignore_on_save", None) or ()),
-        ]
-        return not self.state[key].requires_grad and any(re.search(p, key) for p in patterns)
+        """Whether a missing tensor is one that the model may lack, and never trains."""
+        return not self.state[key].requires_grad and may_be_missing(self.model, key)
 
     def _is_excused(self, key: str) -> bool:
+        """Whether a stored tensor that has no place in the model can be left out."""
         entry = self.stored[key]
         if isinstance(entry, Layer):
             return self._is_ignored(key)
@@ -296,15 +301,16 @@ class Layout:
         return any(key == name for name, _ in self.model.named_buffers()) or self._is_ignored(key)
 
     def _is_ignored(self, key: str) -> bool:
-        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        if ignored := any(re.search(pattern, key) for pattern in patterns):
+        if ignored := may_be_surplus(self.model, key):
             self.dropped.append(key)
         return ignored
 
     def _refuse(self, missing: list[str], surplus: list[str]) -> None:
+        """Raise an error that names the missing and the surplus tensors, if there are any."""
         problems, model = [], type(self.model).__name__
         if surplus and any(key.endswith("experts.down_proj") for key in missing):
-            skeleton.need_transformers(7, "quantized experts")  # before it, they hide their layout
+            # Earlier releases do not say how a module arranges its experts.
+            skeleton.need_transformers(7, "quantized experts")
         if missing:
             problems.append(
                 f"{files_of(self.checkpoint.entries.values())}: {_some(missing)} missing, and "
@@ -320,6 +326,9 @@ class Layout:
             )
         if problems:
             raise CheckpointError("\n".join(problems))
+
+
+Layout = Match
 
 
 def _any_block(name: str) -> str:

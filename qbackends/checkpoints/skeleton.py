@@ -1,17 +1,16 @@
-"""Build a transformers model from a config, with no memory behind its parameters."""
+"""Build a skeleton: a transformers model whose stored tensors are on the meta device."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError, UsageError, describe
 from ..integrations import skeleton as internals
@@ -23,7 +22,7 @@ COUNT_LIMIT = 10_000
 """The most layers, experts or the like that a config may claim."""
 LABEL_LIMIT = 1_000_000
 BUFFER_LIMIT = 1 << 30
-"""What computed buffers (masks, position tables) may take, beyond the size of the files."""
+"""The bytes that computed buffers, such as masks, may take beyond the size of the checkpoint."""
 
 _COUNTS = ("layer", "layers", "experts", "blocks", "depth")
 _AUTO_CLASSES = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
@@ -64,7 +63,10 @@ def make_config(values: dict[str, Any], file: Path) -> Any:
 
 
 def _tidy(values: dict[str, Any], config_class: type | None) -> dict[str, Any]:
-    """Undo what editing by hand does: "4" or 4.0 for 4, and keys in another letter case."""
+    """Repair what editing by hand leaves, such as "4" or 4.0 for 4, and keys in capitals.
+
+    ``kind`` is the text of the config class's annotation for a key, where it has one.
+    """
     fields = {}
     if config_class is not None and dataclasses.is_dataclass(config_class):
         fields = {field.name.lower(): field for field in dataclasses.fields(config_class)}
@@ -100,7 +102,7 @@ def _tidy(values: dict[str, Any], config_class: type | None) -> dict[str, Any]:
 
 
 def choose_class(config: Any, wanted: type | None) -> Any:
-    """``wanted``, which may be an Auto class; else the config's own architecture."""
+    """The class to build: ``wanted``, its choice if it is an Auto class, or the config's own."""
     transformers = need_transformers()
     if wanted is not None:
         if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
@@ -124,25 +126,9 @@ def choose_class(config: Any, wanted: type | None) -> Any:
     )
 
 
-class _Budget(TorchFunctionMode):
-    """Stops a build that makes far more tensors than the files could ever fill."""
-
-    def __init__(self, tensors: int) -> None:
-        super().__init__()
-        self.left = tensors
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.left -= func is torch.empty
-        if self.left < 0:
-            raise CheckpointError("it describes far more layers than the weights hold")
-        return func(*args, **(kwargs or {}))
-
-
 def build(model_class: Any, config: Any, dtype: torch.dtype, tensors: int) -> Any:
-    """The model on the meta device. ``tensors`` is how many the checkpoint holds."""
-    with torch.device("meta"), Isolated(dtype), _Budget(1000 + 8 * tensors):
+    """A new skeleton. It may not have many more tensors than the checkpoint's ``tensors``."""
+    with torch.device("meta"), Isolated(dtype, max_tensors=1000 + 8 * tensors):
         model = internals.construct(model_class, copy.deepcopy(config))
     return prepare(model, dtype)
 
@@ -155,12 +141,11 @@ def prepare(model: Any, dtype: torch.dtype) -> Any:
                 if part is not None:
                     part.dtype = dtype
     # torch.normal and torch.Tensor ignore the meta device, and only meta tensors get read.
-    hollow: dict[int, Tensor] = {}
+    twins: dict[int, Tensor] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
         if not tensor.is_meta:
             twin = like(tensor, torch.empty_like(tensor, device="meta"))
-            place(model, key, hollow.setdefault(id(tensor), twin))
-    # Some modules stay in float32 in a half-precision model.
+            place(model, key, twins.setdefault(id(tensor), twin))
     for pattern in internals.float32_patterns(model, dtype):
         for key, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern, key):
@@ -169,7 +154,7 @@ def prepare(model: Any, dtype: torch.dtype) -> Any:
 
 
 def place(model: nn.Module, name: str, tensor: Tensor) -> None:
-    """Make ``tensor`` the parameter or buffer ``name``, whichever of the two that is now."""
+    """Put ``tensor`` in the place of the model's parameter or buffer ``name``."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     if attribute in module._buffers:
@@ -179,14 +164,14 @@ def place(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def like(old: Tensor, values: Tensor) -> Tensor:
-    """``values`` as a parameter if ``old`` is one."""
+    """``values``, wrapped as a parameter if ``old`` is one."""
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
 def compute_buffers(model: Any, absent: Collection[str], device: torch.device, size: int) -> None:
     """Have the model compute the buffers that are never stored, and the constants ``absent``.
 
-    ``size`` is that of the checkpoint's files. Parameters stay on the meta device.
+    ``size`` is the checkpoint's size in bytes. Parameters stay on the meta device.
     """
     state = model.state_dict(keep_vars=True)
     wanted = {

@@ -1,4 +1,4 @@
-"""A model's skeleton together with its checkpoint, which gives up tensors as they are asked for."""
+"""A model's skeleton and its checkpoint, from which tensors are read as they are needed."""
 
 from __future__ import annotations
 
@@ -21,31 +21,34 @@ from ..progress import track
 from ..weight import QuantWeight, block_elements, row_blocks
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
-from .containers.tensor_files import Entry
-from .conversions import Route, is_transposed, row_numbers, traced_rows, tracer, untrace
-from .matching import Layout
+from .containers import Entry
+from .conversions import Route, id_matrix, ids_in, is_transposed, row_ids, rows_named
+from .matching import Match
 
 _CHUNK = 1 << 21
-"""The weights that are read at once to be quantized on the CPU."""
+"""How many weights are read at once, to be quantized on the CPU."""
 _EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(weight|bias)")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix as stored: ``parts`` one below the other, then, if given, in this ``order``."""
+    """A matrix as it is stored: the rows of ``parts`` concatenated, then indexed by ``order``."""
 
     parts: list[QuantWeight | Tensor]
     order: Tensor | None = None
 
 
 class Source:
-    """``model`` starts with every stored tensor on the meta device, ties in place.
+    """A skeleton, ``model``, and the means to read each of its tensors from a checkpoint.
 
-    Names are those of the model's state dict. ``experts.3.down_proj.weight`` is understood too,
-    as one expert's [out, in] matrix.
+    The skeleton has its stored tensors on the meta device, and its ties in place. A key is a name
+    in its state dict, or a name like ``experts.3.down_proj.weight`` for one expert's [out, in].
 
-    With ``in_place``, ``model`` is the skeleton that ``from_pretrained`` built on the meta device.
-    It is filled itself, and keeps its own dtype, name and generation config.
+    Args:
+        model: a class to build, instead of the config's architecture, or a module to copy.
+        drops_head: whether a class for another task may leave the stored head out.
+        in_place: whether ``model`` is a skeleton that ``from_pretrained`` has built. That is not
+            copied, and it keeps its own dtype, name and generation config.
     """
 
     def __init__(
@@ -62,36 +65,37 @@ class Source:
         if in_place:
             self._adopt(model)
         elif isinstance(model, nn.Module):
-            self.model = _hollow(model) if dtype == "auto" else _hollow(model).to(dtype)
+            self.model = _meta_copy(model) if dtype == "auto" else _meta_copy(model).to(dtype)
         else:
             self._build(dtype, model)
         other_task = (in_place or isinstance(model, type)) and self._is_other_task()
-        self.layout = Layout(checkpoint, self.model, other_task, drops_head)
+        self.match = self.layout = Match(checkpoint, self.model, other_task, drops_head)
         self._transposed = {
-            key: is_transposed(self.layout.owner(key))
-            for key, tensor in self.layout.state.items()
+            key: is_transposed(self.match.owner(key))
+            for key, tensor in self.match.state.items()
             if tensor.ndim > 1
         }
         self._converted: Callable[[Route], dict[str, Tensor]] = lru_cache(2)(self._convert)
-        self._traced: Callable[[Route], dict[str, Tensor]] = lru_cache(4)(self._trace)
+        self._row_ids: Callable[[Route], dict[str, Tensor]] = lru_cache(4)(self._convert_ids)
         if in_place or not isinstance(model, nn.Module):
             size = sum(entry.nbytes for entry in checkpoint.entries.values())
             try:
-                skeleton.compute_buffers(self.model, self.layout.absent, device, size)
+                skeleton.compute_buffers(self.model, self.match.absent, device, size)
             except CheckpointError as error:
                 raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
-            skeleton.initialize(self.model, self.layout.new, device)
+            skeleton.initialize(self.model, self.match.new, device)
         if not isinstance(model, nn.Module):
             skeleton.load_generation_config(self.model, checkpoint.folder)
 
     def _adopt(self, model: Any) -> None:
+        """Take a skeleton from ``from_pretrained``, with the checks that our own would get."""
         vars(model.config).pop("quantization_config", None)
         config_limits.check(model.config.to_dict(), self.checkpoint.config_file)
         tie(model)
         self.model = skeleton.prepare(model, model.config.dtype)
 
     def _is_other_task(self) -> bool:
-        """Whether the class is not the stored one, and has no language model's head."""
+        """Whether the model is of another class than the stored one, and is no language model."""
         stored = self.checkpoint.config.get("architectures")
         own = {cls.__name__ for cls in type(self.model).__mro__}
         is_other = isinstance(stored, list) and bool(stored) and own.isdisjoint(map(str, stored))
@@ -120,8 +124,8 @@ class Source:
             raise CheckpointError(f"{file} does not describe a model: {cause}.") from error
 
     def close(self) -> None:
-        """Let go of the last tensors that were converted."""
-        del self._converted, self._traced
+        """Free the cached results of conversions."""
+        del self._converted, self._row_ids
 
     def fill(self, but: Collection[nn.Module] = ()) -> None:
         """Read each tensor that is still on the meta device, except the weights of ``but``."""
@@ -148,14 +152,14 @@ class Source:
             key = dotted(name, "bias")
             new = skeleton.like(old, self.read(key, old.dtype).to(self.device))
             skeleton.place(layer, "bias", new)
-            for other in self.layout.ties.get(key, ()):
+            for other in self.match.ties.get(key, ()):
                 skeleton.place(self.model, other, new)
 
     def read(self, key: str, dtype: torch.dtype) -> Tensor:
         """The tensor ``key`` in float, on the CPU."""
         whole, expert = self._resolve(key)
-        route, name = self.layout.origins[whole]
-        item = self.layout.stored[route.keys[0]]
+        route, name = self.match.origins[whole]
+        item = self.match.stored[route.keys[0]]
         if expert is None and route.convert is None and isinstance(item, Entry) and item.shape:
             if item.dtype == dtype:
                 return self.checkpoint.read(item)
@@ -166,7 +170,7 @@ class Source:
                 values[block] = self._cast(key, stored, dtype) if dtype.itemsize < 4 else stored
         elif expert is None and route.convert is None:
             values = self._read_stored(route.keys[0])
-            if route.keys[0] in self.layout.inputs and self._transposed[whole]:
+            if route.keys[0] in self.match.inputs and self._transposed[whole]:
                 values = values.T
         elif key.endswith(".weight") and (rows := self.rows(key)) is not None:
             values = torch.cat([_dense(part).to(dtype) for part in rows.parts])
@@ -181,11 +185,11 @@ class Source:
         return self._cast(key, values, dtype).contiguous()
 
     def matrix_blocks(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
-        """The layer ``name`` as runs of rows of [out, in], few at once where the file allows."""
+        """The weight [out, in] of the layer ``name``, in blocks of rows if the file allows it."""
         key = dotted(name, "weight")
         whole, expert = self._resolve(key)
-        route = self.layout.origins[whole][0]
-        entry = self.layout.stored[route.keys[0]]
+        route = self.match.origins[whole][0]
+        entry = self.match.stored[route.keys[0]]
         if expert is None and self._transposed[whole]:
             yield self.read(key, dtype).T
         elif expert is None and route.convert is None and isinstance(entry, Entry):
@@ -202,23 +206,23 @@ class Source:
         Its quantized parts are decoded on ``device``, if that is given.
         """
         whole, expert = self._resolve(key)
-        route, name = self.layout.origins[whole]
+        route, name = self.match.origins[whole]
         if route.convert is None:
-            item = self.layout.stored[route.keys[0]]
+            item = self.match.stored[route.keys[0]]
             if isinstance(item, Layer):
                 return Rows([self._decode(route.keys[0], device)])
             if expert is None:
                 return None
             matrix = self.checkpoint.read(item, slice(expert, expert + 1))[0]
             return Rows([matrix.T if self._transposed[whole] else matrix])
-        traced = self._traced(route).get(name)
-        if traced is None or traced.ndim != (1 if expert is None else 2):
+        ids = self._row_ids(route).get(name)
+        if ids is None or ids.ndim != (1 if expert is None else 2):
             return None
-        pieces, order = untrace(traced if expert is None else traced[expert])
+        pieces, order = rows_named(ids if expert is None else ids[expert])
         keys = route.keys
         parts = [
             self._decode(keys[index], device).select(rows)
-            if keys[index] in self.layout.inputs
+            if keys[index] in self.match.inputs
             else self._read_stored(keys[index])[rows]
             for index, rows in pieces
         ]
@@ -226,17 +230,17 @@ class Source:
 
     def error(self, key: str, cause: str) -> CheckpointError:
         """An error about the stored tensors behind ``key``."""
-        entries = self.layout.entries(self.layout.origins[self._resolve(key)[0]][0].keys)
+        entries = self.match.entries(self.match.origins[self._resolve(key)[0]][0].keys)
         what = entries[0] if len(entries) == 1 else f"'{key}'"
         return CheckpointError(f"{files_of(entries)}: {what} {cause}.")
 
     def _resolve(self, key: str) -> tuple[str, int | None]:
-        """The name in the unsplit model, and the expert."""
-        if key in self.layout.origins:
+        """The tensor in the state dict that holds ``key``, and which expert of it is meant."""
+        if key in self.match.origins:
             return key, None
         if match := _EXPERT.fullmatch(key):
             whole = f"{match[1]}.{match[3]}{'_bias' * (match[4] == 'bias')}"
-            if whole in self.layout.origins:
+            if whole in self.match.origins:
                 return whole, int(match[2])
         raise UsageError(
             f"'{key}' is on the meta device, and checkpoints never store it. "
@@ -251,15 +255,15 @@ class Source:
         return result
 
     def _decode(self, key: str, device: torch.device | None = None) -> QuantWeight:
-        layer = self.layout.stored[key]
+        layer = self.match.stored[key]
         assert isinstance(layer, Layer)
-        weight = layer.decode(self.layout.inputs[key], device)
-        if weight.out_features != self.layout.outputs[key]:
+        weight = layer.decode(self.match.inputs[key], device)
+        if weight.out_features != self.match.outputs[key]:
             raise layer.error("its scales and its codes differ in their number of rows")
         return weight
 
     def _read_stored(self, key: str) -> Tensor:
-        item = self.layout.stored[key]
+        item = self.match.stored[key]
         if isinstance(item, Layer):
             return self._decode(key).dequantize()
         return self.checkpoint.read(item)
@@ -267,31 +271,31 @@ class Source:
     def _convert(self, route: Route) -> dict[str, Tensor]:
         return route.run(self._read_stored)
 
-    def _trace(self, route: Route) -> dict[str, Tensor]:
-        """The ``row_numbers`` of each result that is made of whole stored rows."""
+    def _convert_ids(self, route: Route) -> dict[str, Tensor]:
+        """The row ids of each result of ``route`` that is made of whole stored rows."""
         index = {key: number for number, key in enumerate(route.keys)}
 
         def stand_in(key: str) -> Tensor:
-            item = self.layout.stored[key]
-            count, _ = (self.layout.outputs[key], 0) if isinstance(item, Layer) else item.shape
-            return tracer(row_numbers(index[key], count))
+            item = self.match.stored[key]
+            count, _ = (self.match.outputs[key], 0) if isinstance(item, Layer) else item.shape
+            return id_matrix(row_ids(index[key], count))
 
         try:
             results = route.run(stand_in)
-        except Exception:  # the conversion needs real matrices
+        except Exception:  # It needs the real matrices, so its layers are dequantized and reported.
             return {}
-        traced = {
-            name: traced_rows(result.mT if self._transposed.get(name) else result)
+        return {
+            name: ids
             for name, result in results.items()
+            if (ids := ids_in(result.mT if self._transposed.get(name) else result)) is not None
         }
-        return {name: rows for name, rows in traced.items() if rows is not None}
 
 
 def _dense(part: QuantWeight | Tensor) -> Tensor:
     return part.dequantize() if isinstance(part, QuantWeight) else part
 
 
-def _hollow(model: nn.Module) -> nn.Module:
+def _meta_copy(model: nn.Module) -> nn.Module:
     """A copy of ``model`` whose stored tensors are on the meta device."""
     tensors = model.state_dict(keep_vars=True).values()
     if any(hasattr(module, "kernel") and hasattr(module, "unpack") for module in model.modules()):

@@ -1,4 +1,10 @@
-"""Replace the checkpoint in a folder all at once, or not at all."""
+"""Replace the checkpoint in a folder all at once, or not at all.
+
+The new files are written to a staging folder, which is then exchanged with the old folder in one
+system call. Python has no function for that: ``os.replace`` refuses a folder that has files, and a
+kill between two renames would leave no checkpoint at the path. Where the exchange is impossible,
+the files are renamed one at a time, in an order in which a mixture of old and new never opens.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +14,9 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from ...errors import CheckpointError
@@ -32,10 +39,10 @@ _PROCESSOR = re.compile(r"(pre|video_pre)?processor_config\.json")
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder whose files, if the block ends well, become the checkpoint in ``folder``.
+    """An empty folder whose files become the checkpoint in ``folder`` if the block succeeds.
 
-    An older checkpoint's weights and settings go, and its tokenizer or processor if the new one
-    brings its own. Every other file in ``folder`` stays.
+    An older checkpoint's weights and settings are deleted. So is its tokenizer or processor, if
+    the new one has its own. Every other file in ``folder`` stays.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +80,7 @@ def is_weights(file: Path) -> bool:
 
 
 def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
-    """What must leave ``folder`` when ``names`` arrive. Readers would blend two tokenizers."""
+    """The files that ``names`` replace. An old tokenizer goes whole, or readers would mix two."""
     kinds = [kind for kind in (TOKENIZER, _PROCESSOR) if any(map(kind.fullmatch, names))]
     return [
         old
@@ -83,22 +90,22 @@ def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
 
 
 def _merge_subfolders(stage: Path, folder: Path) -> None:
-    """A new subfolder takes the place of the old one of its name, so it must have its files too."""
+    """Copy each old subfolder's other files into the new subfolder that will replace it."""
     for new in stage.iterdir():
         old = folder / new.name
         if new.is_dir() and old.is_dir() and new.name != TEMPLATES:
-            shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True, ignore=_in(old, new))
+            shutil.copytree(
+                old, new, symlinks=True, dirs_exist_ok=True, ignore=partial(_in, old, new)
+            )
 
 
-def _in(old: Path, new: Path) -> Callable[[str, list[str]], list[str]]:
-    def replaced(parent: str, names: list[str]) -> list[str]:
-        return [name for name in names if (new / Path(parent).relative_to(old) / name).is_file()]
-
-    return replaced
+def _in(old: Path, new: Path, parent: str, names: list[str]) -> list[str]:
+    """Those of ``names``, in the folder ``parent`` under ``old``, that ``new`` has too."""
+    return [name for name in names if (new / Path(parent).relative_to(old) / name).is_file()]
 
 
 def _swap(stage: Path, folder: Path) -> bool:
-    """Exchange the folders in one system call. False where the system cannot."""
+    """Link the files that stay into ``stage``, and exchange the folders. False if impossible."""
     try:
         for old in {*folder.iterdir()} - {*_superseded(folder, os.listdir(stage))}:
             new = stage / old.name
@@ -116,14 +123,14 @@ def _swap(stage: Path, folder: Path) -> bool:
 
 
 def _move_in(files: list[Path], folder: Path) -> None:
-    """A few renames. The config goes first and comes last, so that a mixture never opens."""
+    """Rename the old files away and ``files`` in. The config leaves first and arrives last."""
     old = _superseded(folder, {file.name for file in files})
     previous = folder / f".previous-{uuid.uuid4().hex[:12]}"
     moves = [(f, previous / f.name) for f in sorted(old, key=lambda f: f.name != "config.json")]
     moves += [(f, folder / f.name) for f in sorted(files, key=lambda f: f.name == "config.json")]
 
     def undo() -> None:
-        """It goes by the files, since an interruption may come between a rename and any record."""
+        # This looks at the files, since an interruption may come between a rename and any record.
         for source, target in reversed(moves):
             if os.path.lexists(target) and not os.path.lexists(source):
                 target.rename(source)
@@ -147,6 +154,7 @@ def _move_in(files: list[Path], folder: Path) -> None:
 
 
 def _flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
     if path.is_file():
         with path.open("rb+") as stream:
             os.fsync(stream.fileno())
@@ -161,7 +169,7 @@ def _flush(path: Path) -> None:
 
 @contextmanager
 def _held(folder: Path) -> Iterator[bool]:
-    """Whether we got the lock on ``folder``. The system frees it if its holder is killed."""
+    """Try to lock ``folder``, and yield whether that worked. A kill releases the lock."""
     if sys.platform == "win32":
         yield False
         return
@@ -178,7 +186,7 @@ def _held(folder: Path) -> Iterator[bool]:
 
 
 def _remove_if_abandoned(stage: Path) -> None:
-    # An empty one may belong to a save that has yet to take its lock.
+    """Delete what a killed save left. An empty folder may be a save's that has no lock yet."""
     with suppress(OSError), _held(stage) as abandoned:
         if abandoned and any(stage.iterdir()):
             shutil.rmtree(stage)

@@ -31,7 +31,7 @@ _COPIES = re.compile(
 _PIPELINE = re.compile(
     r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|\d+_\w+/.*"
 )
-"""sentence-transformers' files, of which an older model's would spoil the new one."""
+"""The files of sentence-transformers. An older model's are replaced, as they would not fit."""
 
 
 def is_essential(name: str) -> bool:
@@ -48,9 +48,10 @@ def is_companion(name: str) -> bool:
 def listed(
     folder: Path, is_copy: Callable[[Path], bool], within: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, bool]]:
-    """Each visible file in ``folder``, or subfolder that is left whole, and whether to copy it.
+    """The path of each visible file under ``folder``, and whether to copy it.
 
-    ``is_copy`` recognizes more files and subfolders that hold the model itself.
+    A subfolder that is not copied is listed as one item. ``is_copy`` recognizes further files and
+    subfolders that hold the model itself.
     """
     here, prefix = (within or (folder,))[-1], "".join(f"{part.name}/" for part in within)
     for path in sorted(here.iterdir()):
