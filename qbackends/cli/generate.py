@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError, describe
+from ..integrations.generation import compile_config, load_tokenizer
 from .convert import Revision
 from .printing import escape, plain_console
 
@@ -85,15 +86,12 @@ def generate(
 
 
 def _encode(model: str, folder: Path, prompt: str, chat: bool) -> tuple[Any, Any]:
-    from transformers import AutoTokenizer
-
+    """The model's inputs for ``prompt``, and the tokenizer."""
+    remedy = "Put its tokenizer files beside it."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise UsageError(
-            f"Cannot load the tokenizer of {model} ({cause}). Put its tokenizer files beside it."
-        ) from error
+        tokenizer = load_tokenizer(folder)
+    except UsageError as error:
+        raise UsageError(f"Cannot run {model}: {error}. {remedy}") from error
     if chat and tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],
@@ -105,9 +103,8 @@ def _encode(model: str, folder: Path, prompt: str, chat: bool) -> tuple[Any, Any
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     if not prompt.strip():
         raise UsageError("The prompt is empty. Give some text to answer or to continue.")
-    # transformers makes up a tokenizer with no vocabulary for a folder that has no tokenizer files.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) or not inputs["input_ids"].numel():
-        raise UsageError(f"{model} has no tokenizer. Put its tokenizer files beside it.")
+    if not inputs["input_ids"].numel():
+        raise UsageError(f"{model} has no tokenizer that gives any token for the prompt. {remedy}")
     return inputs, tokenizer
 
 
@@ -137,12 +134,10 @@ def _request(
 
 
 def compiled_request(model: Any, request: dict[str, Any]) -> dict[str, Any]:
-    """Compile the decoding step for ``model.generate(**request)``, and give the new arguments."""
-    from transformers import CompileConfig, StoppingCriteriaList
+    """Compile the decode step of ``model.generate(**request)``, and return new arguments."""
+    from transformers import StoppingCriteriaList
 
-    config = CompileConfig(mode="default", dynamic=False)
-    config._compile_all_devices = True  # transformers leaves CPUs out otherwise
-    request = {**request, "cache_implementation": "static", "compile_config": config}
+    request = {**request, "cache_implementation": "static", "compile_config": compile_config()}
     steps = itertools.count(1)
     three = StoppingCriteriaList([lambda ids, *_, **__: next(steps) >= 3])
     least = min(3, request["max_new_tokens"])
@@ -157,7 +152,7 @@ def compiled_request(model: Any, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stream(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[float]:
-    """Print the answer as it comes. Gives the time of the start, and of each token."""
+    """Print the answer as it comes. Returns the times of the start and of each token."""
     import torch
     from transformers import TextStreamer
 

@@ -146,6 +146,10 @@ FILES = {
     "padded.txt": TEXT.replace("nine.", "nine.\0").encode(),
     "fenced.jsonl": f'```json\n{LINES}{{"id": "no text"}}\n```'.encode(),
     "text.gz": gzip.compress(TEXT.encode()),
+    "still-compressed.txt": gzip.compress(TEXT.encode()),
+    "unpacked[1].txt.gz": TEXT.encode(),
+    "zero-filled.txt": TEXT.encode() + bytes(40),
+    "big-endian.txt": f"\ufeff{TEXT}".encode("utf-32-be"),
     "lines.jsonl": LINES.encode(),
     "lines.txt": LINES.encode(),
     "lines.json": ("\n" + LINES.replace("}\n", "},\r\n\r\n")).encode("utf-16"),
@@ -169,6 +173,13 @@ def test_files_however_they_were_saved(read, tokenizer, tmp_path, name):
 def test_text_that_starts_like_json_is_text(read, tokenizer, tmp_path, start):
     (path := tmp_path / "notes.txt").write_text(start + TEXT, encoding="utf-8")
     assert read(path) == [tokenizer(start + TEXT).input_ids]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["Hi", "It opens at nine 😀", "“今天”一 is how it is written"])
+def test_short_and_mixed_texts_in_each_encoding(read, tokenizer, tmp_path, text, encoding):
+    (path := tmp_path / "short.txt").write_bytes(text.encode(encoding))
+    assert read(path) == [tokenizer(text).input_ids]
 
 
 def test_a_guessed_encoding_is_named(read, tokenizer, tmp_path):

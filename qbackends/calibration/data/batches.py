@@ -14,7 +14,7 @@ BATCH_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Batch:
-    """The arguments of one call. If ``joins``, each tensor is [rows, tokens] with no padding."""
+    """The arguments of one call. If ``joins``, they are [rows, tokens] and can be stacked."""
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)

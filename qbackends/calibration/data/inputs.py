@@ -44,14 +44,14 @@ def _is_shallow(value: list[Any] | tuple[Any, ...]) -> bool:
 
 
 class Inputs:
-    """What a model takes, and the making of its samples."""
+    """Makes samples for one model, according to its signature and its config."""
 
     def __init__(self, model: nn.Module, pad: int | None = None) -> None:
         self.parameters = inspect.signature(model.forward).parameters
-        config: Any = getattr(model, "config", None)
-        self.config = config
+        self.kinds = [parameter.kind for parameter in self.parameters.values()]
+        self.config: Any = getattr(model, "config", None)
         self.is_transformers = hasattr(self.config, "get_text_config")
-        text = config.get_text_config() if self.is_transformers else None
+        text = self.config.get_text_config() if self.is_transformers else None
         self.pad = getattr(text, "pad_token_id", None) if pad is None else pad
         self.bos = getattr(text, "bos_token_id", None)
         self.has_decoder_input = bool(getattr(self.config, "is_encoder_decoder", False))
@@ -71,6 +71,7 @@ class Inputs:
         ) or any(isinstance(value, Tensor) and value.ndim > 1 for value in record.values())
 
     def of_tensor(self, tensor: Tensor) -> Iterator[Batch]:
+        """The samples in a tensor of token ids, or of a model's first argument."""
         if not tensor.numel():
             return
         if tensor.is_floating_point() or self.vocabulary is None or tensor.ndim > 3:
@@ -81,25 +82,22 @@ class Inputs:
             yield from self._sequences({"input_ids": tensor})
 
     def of_tuple(self, values: Iterable[Any]) -> Iterator[Batch]:
-        """Positional arguments. What the model has no place for, such as labels, is left out."""
+        """The samples in positional arguments, less those that the model does not take."""
         first, *rest = values
         if self.is_transformers:
-            masks = [m for m in rest[:1] if isinstance(m, Tensor) and m.shape == first.shape]
-            if (
-                masks
-                and not first.is_floating_point()
-                and ((masks[0] == 0) | (masks[0] == 1)).all()
-            ):
-                yield from self._sequences({"input_ids": first, "attention_mask": masks[0]})
+            mask: Any = rest[0] if rest and not first.is_floating_point() else None
+            fits = isinstance(mask, Tensor) and mask.shape == first.shape
+            if fits and ((mask == 0) | (mask == 1)).all():
+                yield from self._sequences({"input_ids": first, "attention_mask": mask})
             else:
                 yield from self.of_tensor(first)
             return
-        kinds = [parameter.kind for parameter in self.parameters.values()]
-        places = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-        open_ended = inspect.Parameter.VAR_POSITIONAL in kinds
+        places = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in self.kinds)
+        open_ended = inspect.Parameter.VAR_POSITIONAL in self.kinds
         yield self._whole((first, *rest)[: None if open_ended else places], {})
 
     def of_record(self, record: Mapping[str, Any]) -> Iterator[Batch]:
+        """The samples in keyword arguments, such as a tokenizer's output."""
         ids = record.get("input_ids")
         is_ragged = isinstance(ids, list) and as_tensor(ids) is None
         if is_ragged and ids and not isinstance(ids[0], int | str):
@@ -111,8 +109,7 @@ class Inputs:
             return
         values = {k: v if (t := as_tensor(v)) is None else t for k, v in record.items()}
         if not self.is_transformers:
-            kinds = [parameter.kind for parameter in self.parameters.values()]
-            if inspect.Parameter.VAR_KEYWORD in kinds:
+            if inspect.Parameter.VAR_KEYWORD in self.kinds:
                 yield self._whole((), values)
             elif known := {k: v for k, v in values.items() if k in self.parameters}:
                 yield self._whole((), known)
@@ -148,6 +145,8 @@ class Inputs:
         return {"decoder_input_ids": ids, "decoder_attention_mask": mask}
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        """One sample that is passed on unsplit, with its floats in the model's dtype."""
+
         def cast(value: Any) -> Any:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             return value.to(self.dtype) if is_float else value
@@ -158,7 +157,7 @@ class Inputs:
         return Batch(tuple(map(cast, args)), named | self.extras)
 
     def _sequences(self, tensors: Mapping[str, Any]) -> Iterator[Batch]:
-        """Each row without its padding. Padding that never runs cannot count as data."""
+        """A sample for each row of token ids, without its padding."""
         ids = tensors.get("input_ids")
         if not isinstance(ids, Tensor) or not ids.ndim or (ids.is_floating_point() and ids.numel()):
             raise _not_ids()

@@ -7,7 +7,6 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from ...errors import CalibrationError
@@ -16,7 +15,7 @@ Chat = list[dict[str, Any]]
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
 _TEXT_FIELDS = ("text", "content", "document", "article", "body", "sentence", "code")
-_PARTS = (
+_PARTS = (  # the fields that are joined into one text, in this order
     *("system", "instruction", "context", "prompt", "question", "problem", "input"),
     *_TEXT_FIELDS,
     *("output", "response", "completion", "chosen", "solution", "answer", "target", "summary"),
@@ -38,8 +37,10 @@ class Row(dict[str, Any]):
 
 
 class Guesses:
-    """What was taken for text from fields whose names do not say so. One value proves little,
-    since a review can be "10/10", so each field is judged on all of its values."""
+    """The values that were read as text from fields with unfamiliar names.
+
+    One value proves little, since a review can be "10/10", so a field is judged on all of them.
+    """
 
     def __init__(self) -> None:
         self.records = 0
@@ -73,11 +74,11 @@ def _no_text(record: Mapping[Any, Any], cause: str, more: str = "") -> Calibrati
 
 
 def count_known(names: Iterable[str]) -> int:
-    """How many of ``names`` are usual for fields."""
+    """How many of ``names`` are usual names of fields."""
     return len({name.strip().lower() for name in names} & {*_CHAT_FIELDS, *_PARTS, *_UNUSED})
 
 
-def is_named(names: Iterable[str]) -> bool:
+def names_text_field(names: Iterable[str]) -> bool:
     """Whether one of ``names`` says beyond doubt where the text is."""
     return any(name.strip().lower() in (*_CHAT_FIELDS, "text") for name in names)
 
@@ -88,13 +89,13 @@ def is_label(text: str) -> bool:
 
 
 def is_sentence(text: str) -> bool:
-    """Whether ``text`` is no name for a column. A survey's question can be one."""
+    """Whether ``text`` is a sentence, and so not a column's name. A question can be a name."""
     is_long = _is_prose(text) or (_is_phrase(text) and text.endswith((".", "!")))
     return is_long and not text.rstrip().endswith(("?", ":"))
 
 
 def as_chat(value: Any) -> Chat | None:
-    """A list of messages, in OpenAI's or ShareGPT's spelling, as role and content."""
+    """OpenAI's or ShareGPT's messages as ``role`` and ``content``, or None if it is no chat."""
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         return None
     messages = [_plain_keys(message) for message in value]
@@ -128,7 +129,7 @@ def content(record: Mapping[Any, Any], guesses: Guesses) -> Any:
         if (value := fields.get(name)) and isinstance(value, list | str):
             guesses.records += 1
             return _unquoted(value)
-    if fields and all(map(_is_indexed, fields.values())):  # pandas' JSON: column, then row
+    if fields and all(map(_is_indexed, fields.values())):  # pandas saves column by column
         rows = dict.fromkeys(row for column in fields.values() for row in column)
         return [{name: column.get(row) for name, column in fields.items()} for row in rows]
     if (joined := _joined(fields)) is not None:
@@ -199,15 +200,14 @@ def _is_indexed(value: Any) -> bool:
 
 
 def _unquoted(value: Any) -> Any:
-    """A chat that was saved as a string, as a CSV file must; anything else as it is."""
+    """The chat in a string, which is how a CSV file stores one. Other values are unchanged."""
     if isinstance(value, str) and value.startswith("[{"):
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError):  # it is plain text
+            try:
                 parsed = parse(value)
-                break
-        else:
-            return value
-        return as_chat(parsed) or value
+            except (ValueError, SyntaxError, TypeError, MemoryError):
+                continue  # if neither parses it, it is plain text
+            return as_chat(parsed) or value
     return value
 
 

@@ -1,4 +1,4 @@
-"""Data as users have it, turned into samples."""
+"""Turn calibration or evaluation data, in any form that users have it, into samples."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".
 def samples(
     model: nn.Module, data: Any, tokenizer: Any, length: int | None, windows: int | None
 ) -> list[Batch]:
-    """Read ``data``, or raise CalibrationError.
+    """The samples in ``data``, each the arguments of one call to ``model``.
 
     Text is cut into windows of ``length`` tokens. Of text, files and datasets, only the first
     ``windows`` windows' worth is read. Other model inputs are used whole.
@@ -83,7 +83,7 @@ def _too_deep() -> CalibrationError:
 
 
 def _names_a_file(data: Any) -> bool:
-    """A string is a path, unless it reads as prose and no such file exists."""
+    """Whether ``data`` is a path. A string is one, unless it is prose and no such file exists."""
     if not isinstance(data, str):
         return isinstance(data, os.PathLike)
     if "\n" in data or not data.strip():
@@ -94,13 +94,15 @@ def _names_a_file(data: Any) -> bool:
 
 
 def _is_listed_file(item: Any) -> bool:
-    """Among several strings, a single word is text too, so a path needs more evidence."""
+    """Whether an item of a list is a path. A single word is text there, unless a file has it."""
     if not isinstance(item, str) or not _names_a_file(item):
         return isinstance(item, os.PathLike)
     return item.lower().endswith(_SUFFIXES) or os.path.isfile(item)
 
 
 class _Reader:
+    """Reads nested data. If ``is_corpus``, token ids count towards the limit as text does."""
+
     def __init__(self, inputs: Inputs, packer: text.Packer) -> None:
         self.inputs, self.packer = inputs, packer
         self.is_corpus = False
@@ -124,7 +126,7 @@ class _Reader:
         return [*found, *self.windows(self.packer.finish())]
 
     def _bounded(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """A vast request means all of the data, whose size is checked before any is tokenized."""
+        """Refuse more than ``MOST_TOKENS`` of data, before any of it is tokenized."""
         size = 0
         for piece in pieces:
             if isinstance(piece, Batch):

@@ -18,6 +18,7 @@ from . import records
 
 _TOP_LINES = 100  # how far down a header is looked for
 _JUDGED_ROWS = 1000
+# A cell that is really several, joined by a delimiter that the header did not have.
 _UNSPLIT = re.compile(r"\A[^\s;|]+[;\t|]\S|\S[;\t|][^\s;|]+\Z")
 _FIELD_LIMIT = fork_safe(threading.Lock())
 
@@ -33,7 +34,7 @@ def rows(text: str, path: Path, is_cut: bool) -> Iterator[records.Row]:
         plain, failed = _table(text, delimiter, csv.QUOTE_NONE, line, is_cut)
         table, fault = (table, fault) if failed else (plain, None)
     header, *table = table or [[]]
-    if not records.is_named(header) and _hides_text(header, table[:_JUDGED_ROWS]):
+    if not records.names_text_field(header) and _hides_text(header, table[:_JUDGED_ROWS]):
         raise CalibrationError(
             f"Line {line} of '{path}' does not name the columns of the rows below it. Start the "
             "file with a header that does, and name the column of text 'text'."
@@ -50,16 +51,17 @@ def rows(text: str, path: Path, is_cut: bool) -> Iterator[records.Row]:
 
 
 def _delimiter(line: str) -> str:
+    """The commonest delimiter outside quotes. ``csv.Sniffer`` fails on a single column."""
     line = re.sub('"[^"]*"', "", line)
     common = max(",;\t", key=line.count)
     return "|" if "|" in line and common not in line else common
 
 
 def _header_line(lines: list[str], path: Path) -> int:
-    """The first line with anything on it, unless a later one has more of the names that we know."""
+    """The number of the first line with content, or of a later one with more usual field names."""
     filled, quotes = {}, 0
     for number, line in enumerate(lines, 1):
-        if not quotes % 2 and not re.fullmatch("sep=.", line):  # a spreadsheet's note
+        if not quotes % 2 and not re.fullmatch("sep=.", line):  # Excel's note of its delimiter
             cells = next(csv.reader([line], delimiter=_delimiter(line)))
             if names := [cell.strip() for cell in cells if cell.strip()]:
                 filled[number] = names
@@ -101,7 +103,7 @@ def _hides_text(header: list[str], table: list[list[str]]) -> bool:
 def _table(
     text: str, delimiter: str, quoting: Any, first_line: int, is_cut: bool
 ) -> tuple[list[list[str]], str | None]:
-    """The rows up to the first fault, and what that is."""
+    """The rows up to the first malformed one, and what is wrong with that one."""
     source = io.StringIO(text)
     reader = csv.reader(source, delimiter=delimiter, quoting=quoting, strict=True)
     table: list[list[str]] = []

@@ -10,46 +10,43 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import CalibrationError, describe
+from ...errors import CalibrationError, UsageError, describe
+from ...integrations.generation import load_tokenizer
 from ...model.mark import ORIGIN
 from .records import Chat
 
-_CHARACTERS_A_TOKEN = 16  # generous: what is tokenized at first of a long document
+_CHARACTERS_A_TOKEN = 16  # an upper estimate, so that a long document is not tokenized whole
 
 
 class Packer:
-    """Joins documents and cuts them into windows, up to a number of windows' worth of tokens."""
+    """Joins documents and cuts them into windows of ``length`` tokens.
+
+    ``room`` is the number of tokens that are still wanted, or None for all of the data.
+    """
 
     def __init__(self, model: nn.Module, tokenizer: Any, length: int, windows: int | None) -> None:
         self.model, self._given, self.length = model, tokenizer, length
         self.room = None if windows is None else windows * length
         self._pending: list[int] = []
-        self._joint = ""
+        self._separator = ""
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The caller's, or else the one stored with the model."""
+        """The caller's tokenizer, or else the one stored with the model."""
         if self._given is not None:
             return getattr(self._given, "tokenizer", self._given)  # a processor holds one
         place = vars(self.model).get(ORIGIN, "")  # a hub id alone would lose the revision
         if not os.path.isdir(place):
-            place = getattr(getattr(self.model, "config", None), "_name_or_path", "")
-        cause = "the model names no folder that holds one"
+            place = getattr(getattr(self.model, "config", None), "name_or_path", "")
+        cause = "the model names no folder that holds one. Give"
         if place:
             try:
-                from transformers import AutoTokenizer
-
-                tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-                # With no files, transformers builds one that knows only its special tokens.
-                if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
-                    return tokenizer
-                cause = f"'{place}' holds none"
-            except Exception as error:
-                cause = f"none loads from '{place}' ({describe(error).splitlines()[0]})"
-        remedy = "Save the tokenizer in the model's folder, or give" if place else "Give"
+                return load_tokenizer(place)
+            except UsageError as error:
+                cause = f"{error}. Save the tokenizer in the model's folder, or give"
         raise CalibrationError(
-            f"Text needs a tokenizer, and {cause}. {remedy} token ids instead of text, as records "
-            "with the field 'input_ids'. In Python, you can also pass tokenizer=."
+            f"Text needs a tokenizer, and {cause} token ids instead of text, as records with the "
+            "field 'input_ids'. In Python, you can also pass tokenizer=."
         )
 
     @property
@@ -69,7 +66,7 @@ class Packer:
         return ids
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before and after a text, which each window gets."""
         bare, framed = self._encode("a"), self._encode("a", special=True)
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), None)
@@ -79,18 +76,18 @@ class Packer:
         """The windows that ``text`` completes."""
         if self.full or not text.strip():
             return
-        text, self._joint = self._joint + text, "" if text.endswith("\n") else "\n\n"
-        ids = self._encode_start(text, self.room)
-        before, after = self._frame
+        ids = self._encode_start(self._separator + text, self.room)
+        self._separator = "" if text.endswith("\n") else "\n\n"
+        before, after = self._special_tokens
         body = max(1, self.length - len(before) - len(after))
         ids, start = self._pending + ids, 0
         while len(ids) - start >= body and not self.full:
-            yield self.spend([*before, *ids[start : start + body], *after])
+            yield self._emit([*before, *ids[start : start + body], *after])
             start += body
         self._pending = [] if self.full else ids[start:]
 
     def add_chat(self, chat: Chat) -> Iterator[list[int]]:
-        """A chat starts a window of its own, in the model's template if it has one."""
+        """The windows of a chat, which shares none. With no chat template, it is plain text."""
         if self.full or not any(message["content"].strip() for message in chat):
             return
         if not getattr(self.tokenizer, "chat_template", None):
@@ -106,14 +103,15 @@ class Packer:
             ) from error
         for start in range(0, len(ids), self.length):
             if not self.full:
-                yield self.spend(ids[start : start + self.length])
+                yield self._emit(ids[start : start + self.length])
 
     def finish(self) -> Iterator[list[int]]:
         """The last, shorter window."""
         if self._pending and not self.full:
-            yield self.spend([*self._frame[0], *self._pending, *self._frame[1]])
+            before, after = self._special_tokens
+            yield self._emit([*before, *self._pending, *after])
 
-    def spend(self, window: list[int]) -> list[int]:
+    def _emit(self, window: list[int]) -> list[int]:
         self.count(len(window))
         return window
 
