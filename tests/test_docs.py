@@ -8,12 +8,10 @@ import pytest
 from helpers import SMOLLM, run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/fine-tuning.md", "docs/scaling-out.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/checkpoints.md"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
     assert blocks
@@ -35,6 +33,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in {re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles}
+
+
+def test_the_performance_page_is_its_template_with_the_stored_figures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.cpu import page
+
+    written = page.PAGE.read_text(encoding="utf-8")
+    assert written == page.render(ROOT / "docs/performance"), "run: python -m benchmarks.cpu.page"
 
 
 def test_ci_runs_the_readmes_test_command():

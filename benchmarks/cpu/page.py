@@ -1,14 +1,16 @@
-"""Writes the performance page from page.md, and its plots and figures into a folder beside it."""
+"""Writes the performance page from the template page.md and the figures of the CPU benchmarks.
+
+The figures are stored, with their plots, in a folder beside the page. After an edit to the
+template, ``python -m benchmarks.cpu.page`` writes the page again without running a benchmark.
+"""
 
 import json
 from pathlib import Path
 from string import Template
 
-from qbackends.cli import diagnosis
-from qbackends_cpu import CpuLinear
+from . import tables
 
-from . import plots, tables
-
+PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
 SECTIONS = {
     "layer": ("test_rows",),
     "large": ("test_large",),
@@ -28,7 +30,50 @@ PAIRS = [
 ]
 
 
+def write(path, records):
+    """Store a run's ``records``, then draw the plots and write the page at ``path``."""
+    from . import plots  # only a run needs matplotlib
+
+    folder = path.with_suffix("")
+    folder.mkdir(exist_ok=True)
+    sections = by_section(store(folder / "figures.json", records))
+    for name, plot in (("layer", plots.rows), ("large", plots.bars), ("small", plots.bars)):
+        if sections[name]:
+            plot(tables.columns(sections[name]), folder / f"{name}.svg")
+    path.write_text(render(folder), encoding="utf-8")
+
+
+def render(folder):
+    """The page's text, from the template and the figures that are stored in ``folder``."""
+    saved = json.loads((folder / "figures.json").read_text())
+    sections = by_section(saved["records"])
+    parts = {"setup": saved["setup"], "folder": folder.name, "losses": losses(sections)}
+    for name, found in sections.items():
+        notes = dict.fromkeys(note for record in found for note in record["notes"])
+        body = tables.figures(found) if found else "Not measured."
+        parts[name] = "\n\n".join([body, *notes])
+    parts["targets"] = tables.targets(
+        {"targets": [t | {"what": f"{PLACES[name]}, {t['what']}"} for t in record["targets"]]}
+        for name in PLACES
+        for record in sections[name]
+    )
+    template = Path(__file__).with_suffix(".md").read_text(encoding="utf-8")
+    return Template(template).substitute(parts)
+
+
+def store(path, records):
+    """Add ``records`` to the stored ones, which are kept only if they came from the same set-up."""
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    kept = saved["records"] if saved.get("setup") == setup() else {}
+    path.write_text(json.dumps({"setup": setup(), "records": kept | records}, indent=1) + "\n")
+    return kept | records
+
+
 def setup():
+    """This machine and its library versions, as the page states them."""
+    from qbackends.cli import diagnosis
+    from qbackends_cpu import CpuLinear
+
     machine, versions = diagnosis.machine(), diagnosis.versions()
     libraries = ("python", "torch", "transformers", "bitsandbytes")
     return (
@@ -38,46 +83,26 @@ def setup():
     )
 
 
-def merged(path, records):
-    """A run of some tests keeps the figures of the rest, if they came from the same set-up."""
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    kept = saved["records"] if saved.get("setup") == setup() else {}
-    path.write_text(json.dumps({"setup": setup(), "records": kept | records}, indent=1) + "\n")
-    return kept | records
+def by_section(records):
+    """The records that belong to each of the template's tables."""
+    return {
+        name: [record for test in tests for key, record in records.items() if test in key]
+        for name, tests in SECTIONS.items()
+    }
 
 
 def losses(sections):
-    """Each figure in which a rival beats the scheme of ours that is most like it."""
+    """A table of the figures in which a rival beats the scheme of ours that is most like it."""
     rows = [
-        [PLACES[section], column, *(f"{n}: {tables.number(values[n])}" for n in (ours, rival))]
+        [PLACES[section], column, ours, rival]
         for section in ("layer", "large", "small")
         for column, values in tables.columns(sections[section]).items()
         for ours, rival in PAIRS
         if ours in values and rival in values and column != "perplexity"
         if (values[ours] < values[rival]) == ("tokens/s" in column)
     ]
-    return tables.table(["where", "figure", "ours", "theirs"], rows)
+    return tables.table(["table", "column", "ours", "is beaten by"], rows)
 
 
-def write(path, records):
-    folder = path.with_suffix("")
-    folder.mkdir(exist_ok=True)
-    records = merged(folder / "figures.json", records)
-    sections = {
-        name: [record for test in tests for key, record in records.items() if test in key]
-        for name, tests in SECTIONS.items()
-    }
-    parts = {"setup": setup(), "folder": folder.name, "losses": losses(sections)}
-    for name, found in sections.items():
-        notes = dict.fromkeys(note for record in found for note in record["notes"])
-        body = tables.figures(found) if found else "Not measured."
-        parts[name] = "\n\n".join([body, *notes])
-    for name, plot in (("layer", plots.rows), ("large", plots.bars), ("small", plots.bars)):
-        if sections[name]:
-            plot(tables.columns(sections[name]), folder / f"{name}.svg")
-    parts["targets"] = tables.targets(
-        {"targets": [t | {"what": f"{PLACES[name]}, {t['what']}"} for t in record["targets"]]}
-        for name in PLACES
-        for record in sections[name]
-    )
-    path.write_text(Template(Path(__file__).with_suffix(".md").read_text()).substitute(parts))
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE.with_suffix("")), encoding="utf-8")

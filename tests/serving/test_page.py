@@ -5,7 +5,7 @@ import re
 from serving import ROOT, in_subprocess
 
 PAGE = (ROOT / "docs/serving.md").read_text()
-THREADS, CLIENT = re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)
+THREADS, CLIENT, COMPILE, OFFLOAD = re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)
 
 
 def test_threads_share_a_model():
@@ -20,3 +20,10 @@ def test_the_server_answers_the_client(capsys, monkeypatch):
         assert "http://127.0.0.1:8000" in CLIENT
         exec(CLIENT.replace("http://127.0.0.1:8000", url), {})
     assert "Paris" in capsys.readouterr().out
+
+
+def test_a_model_compiles_and_offloads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "assert" in COMPILE
+    assert "assert" in OFFLOAD
+    exec(COMPILE + OFFLOAD, {})

@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 
+import page
 import torch
 import transformers
 from checks import NO_FLOAT, Result, check
@@ -19,7 +20,6 @@ from families import TASKS
 
 FLOOR = 0.97
 MEMORY_LIMIT = 6 << 30
-MARK = "<!-- The sweep writes everything below. -->"
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
     parser.add_argument("families", nargs="*", help="model types; the default is all")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps results between runs")
     parser.add_argument("--failed", action="store_true", help="skip what passed in --results")
-    parser.add_argument("--write", type=Path, help="the page whose table to replace")
+    parser.add_argument("--write", type=Path, help="the page whose results to replace")
     parser.add_argument("--trace", action="store_true", help="print each failure's traceback")
     options = parser.parse_args()
     every = [(family, task) for task, families in TASKS.items() for family in families]
@@ -50,12 +50,11 @@ def main():
             options.results.write_text(json.dumps([asdict(row) for row in results.values()]))
 
     rows = [results[key] for key in sorted(every) if key in results]
-    print(_summary(rows))
+    print(page.summary(rows))
     if options.write:
         if len(rows) < len(every):
             parser.error("--write needs a result for every family")
-        head = options.write.read_text().partition(MARK)[0]
-        options.write.write_text(f"{head}{MARK}\n\n{_summary(rows)}\n\n{_table(rows)}\n")
+        page.write(options.write, rows)
     counts = Counter(row.verdict for row in rows)
     enough = counts["passes"] >= FLOOR * max(len(rows) - counts[NO_FLOAT], 1)
     return 0 if enough and not counts["wrong"] and not counts["crashes"] else 1
@@ -71,30 +70,6 @@ def _prepare():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     gc.freeze()
-
-
-def _summary(rows):
-    counts = Counter(row.verdict for row in rows)
-    running = len(rows) - counts[NO_FLOAT]
-    return (
-        f"With transformers {transformers.__version__} and torch {torch.__version__}, {running} of "
-        f"{len(rows)} model classes run in float.\nOf those, {counts['passes']} pass "
-        f"({counts['passes'] / max(running, 1):.1%}), {counts['refused']} are refused with a "
-        f"message, {counts['crashes']} crash and {counts['wrong']} are silently wrong."
-    )
-
-
-def _table(rows):
-    lines = ["family | task | result | quantized | from float | from twin | int4 saves as | notes"]
-    lines.append(" | ".join(["---"] * 8))
-    for row in rows:
-        figures = {".0%": row.quantized, ".1%": row.from_float, ".0e": row.from_twin}
-        cells = ["" if value is None else format(value, spec) for spec, value in figures.items()]
-        notes = "; ".join(row.notes).replace("|", "/")
-        lines.append(
-            " | ".join([row.family, row.task, row.verdict, *cells, row.int4_format or "", notes])
-        )
-    return "\n".join(f"| {line} |" for line in lines)
 
 
 sys.exit(main())
