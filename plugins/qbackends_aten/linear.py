@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -90,9 +90,11 @@ class AtenLinear(qbackends.QuantLinear):
         return torch.addmm(y[:, : spec.out_features], sums, self.residuals.T)
 
     def _through_floats(self, x: Tensor) -> Tensor:
-        wide, y = x.float(), x.new_empty(len(x), self.spec.out_features)
+        y = x.new_empty(len(x), self.spec.out_features)
+        x = x if support.has_tensor_cores(x) else x.float()
+        options: Any = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
         for rows in self._blocks():
-            y[:, rows] = wide @ self._dequantize(rows).T
+            y[:, rows] = torch.mm(x, self._dequantize(rows).to(x.dtype).T, **options)
         return y
 
     def _blocks(self) -> Iterator[slice]:

@@ -16,6 +16,13 @@ def kernel_group(spec: qbackends.LayerSpec) -> int:
     return math.gcd(spec.scheme.group_width(spec.in_features), spec.in_features, 256)
 
 
+def has_tensor_cores(x: torch.Tensor) -> bool:
+    """Whether torch multiplies ``x``'s dtype on tensor cores, and can keep the sums in float32."""
+    if not x.is_cuda or torch.version.hip or "dtype" not in torch.ops.aten.mm.overloads():
+        return False
+    return x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
+
+
 def refusal(spec: qbackends.LayerSpec) -> str | None:
     scheme, width = spec.scheme, spec.in_features
     int4 = scheme.bits == 4 and not scheme.codebook

@@ -206,8 +206,12 @@ def _has_mma(card: Card, layout: Layout, dtype: torch.dtype) -> bool:
 
 
 def _skinny(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
-    warps = 8 if ceil_div(n, 16) <= 2 * card.processors else 4
-    return Variant("skinny", dtype, layout, warps, 16, rows, chunks=warps)
+    programs = ceil_div(n, 16) / card.processors
+    if rows == 8:
+        warps, outputs, stages = (8, 16, 1) if programs <= 2 else (4, 16, int(programs <= 5))
+    else:
+        warps, outputs, stages = 4, 16 if programs <= 5 else 32, 0
+    return Variant("skinny", dtype, layout, warps, outputs, rows, chunks=warps, stages=stages)
 
 
 def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:
