@@ -1,4 +1,4 @@
-"""GPTQ for whole models: read the data, walk the model, quantize each layer as it is reached."""
+"""Calibration: run data through a model, and give a method each layer's input statistics."""
 
 from ..integrations.distributed import torchrun
 from .run import calibrate

@@ -1,4 +1,4 @@
-"""A model's repeated blocks: which they are, how they use the residual stream, their weights."""
+"""Find a model's repeated blocks and their residual connections, and load one at a time."""
 
 from __future__ import annotations
 
@@ -8,14 +8,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..methods import rtn
 from ..model.plan import Target
-from ..nn import float_layers
-from ..nn.offload import offloading_hook
-from ..selection import layer_name
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_WATCHED_TOKENS = 64
+_PROBED_TOKENS = 64
 
 
 def find(module: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module]:
@@ -27,24 +23,24 @@ def find(module: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module
             yield child
 
 
-class Watch:
-    """Finds the layers whose outputs a block adds to its input, from one call of the block."""
+class ResidualProbe:
+    """Finds the layers whose outputs a block adds to the residual stream, from one call of it."""
 
-    def __init__(self, entering: Tensor) -> None:
-        self.shape = entering.shape
-        self.entering = self._sample(entering)
+    def __init__(self, block_input: Tensor) -> None:
+        self.shape = block_input.shape
+        self.block_input = self._sample(block_input)
         self.layers: dict[str, Tensor] = {}
         self.parts: list[Tensor] = []
 
     def _sample(self, tensor: Tensor) -> Tensor:
-        rows = tensor.reshape(-1, self.shape[-1])[-_WATCHED_TOKENS:]
+        rows = tensor.reshape(-1, self.shape[-1])[-_PROBED_TOKENS:]
         return rows.flatten().to("cpu").to(torch.float64, copy=True)
 
     def _fits(self, tensor: Tensor) -> bool:
         return tensor.numel() == self.shape.numel() and tensor.shape[-1:] == self.shape[-1:]
 
-    def see(self, output: Tensor | None, layer: str | None = None) -> None:
-        """Note the output of a layer, by its name in the block, or of another part of the block."""
+    def record(self, output: Tensor | None, layer: str | None = None) -> None:
+        """Record the output of a layer, by its name in the block, or of another part of it."""
         if output is not None and self._fits(output):
             sample = self._sample(output)
             if layer is not None:
@@ -52,14 +48,14 @@ class Watch:
             elif not any(torch.equal(sample, seen) for seen in self.layers.values()):
                 self.parts.append(sample)
 
-    def writers(self, leaving: Tensor | None) -> set[str]:
-        """The layers with a factor of 1 in the sum that explains what the block added.
+    def residual_layers(self, block_output: Tensor | None) -> set[str]:
+        """The layers with a coefficient of 1 in a least-squares fit of what the block added.
 
-        Other parts join the sum only if needed, as for a mixture of experts.
+        Other parts join the fit only if the layers do not explain it, as in a mixture of experts.
         """
-        if leaving is None or not self._fits(leaving) or not self.layers:
+        if block_output is None or not self._fits(block_output) or not self.layers:
             return set()
-        added = self._sample(leaving) - self.entering
+        added = self._sample(block_output) - self.block_input
         for parts in ([], self.parts):
             terms = torch.stack([*self.layers.values(), *parts], 1)
             if not (terms.isfinite().all() and added.isfinite().all()):
@@ -71,28 +67,13 @@ class Watch:
         return set()
 
 
-def read(target: Target) -> Tensor:
-    """The float [out, in] weight, checked, since it may come straight from a file."""
-    matrix = target.matrix().detach()
-    rtn.check_float(matrix, f"The weight of {layer_name(target.name)}")
-    return matrix
-
-
-def bias(layer: nn.Module, weight: Tensor) -> Tensor | None:
-    """The layer's bias, beside ``weight`` even if accelerate has offloaded it."""
-    found = float_layers.bias(layer)
-    if found is not None and found.is_meta and (hook := offloading_hook(layer)) is not None:
-        found = hook.weights_map["bias"].to(weight)
-    return found
-
-
 @contextmanager
 def loaded(targets: Iterable[Target], device: torch.device) -> Iterator[None]:
     """Read the weights that are on the meta device, and drop them afterwards."""
     absent = [(t, t.module._parameters["weight"]) for t in targets if t.module.weight.is_meta]
     try:
         for target, _ in absent:
-            matrix = read(target).to(device)
+            matrix = target.matrix().to(device)
             stored = matrix if isinstance(target.module, nn.Linear) else matrix.T
             target.module._parameters["weight"] = nn.Parameter(stored, requires_grad=False)
         yield
@@ -103,7 +84,7 @@ def loaded(targets: Iterable[Target], device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def moved(modules: Iterable[nn.Module], device: torch.device | None) -> Iterator[None]:
-    """Lend these modules' own tensors to ``device``. The originals stay where they are."""
+    """Give these modules copies of their tensors on ``device``, then the originals back."""
     originals = [
         (table, key, tensor)
         for module in (modules if device is not None else ())

@@ -17,7 +17,7 @@ from ..nn.linear import Linear
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
-from . import blocks, streams
+from . import streams
 from .data.inputs import Inputs
 from .data.sources import MOST_TOKENS, too_many
 
@@ -34,7 +34,7 @@ def write(
     """This process's share of ``texts`` texts [n, length], sampled at a temperature of 1.
 
     Each starts from a random token, so that they cover many subjects. Every other text has the
-    model's first token before that, if it has one.
+    model's BOS token before that, if there is one.
     """
     inputs = Inputs(model)
     can_write = inputs.is_transformers and model.can_generate() and not inputs.has_decoder_input
@@ -48,10 +48,10 @@ def write(
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(texts, length, generator=generator, device="cpu", dtype=torch.float32)
     prompts = (draws[:, :2] * inputs.vocabulary).long().clamp_(max=inputs.vocabulary - 1)
-    opens = torch.zeros(texts, dtype=torch.bool, device="cpu")
+    has_bos = torch.zeros(texts, dtype=torch.bool, device="cpu")
     if isinstance(inputs.bos, int) and 0 <= inputs.bos < inputs.vocabulary:
-        opens[::2] = True
-        prompts[opens, 0] = inputs.bos
+        has_bos[::2] = True
+        prompts[has_bos, 0] = inputs.bos
     mine = torch.arange(texts, device="cpu")[distributed.rank() % texts :: distributed.count()]
     widest = max(target.spec.in_features for target in targets)
     step = min(64, max(8, (1 << 18) // widest))  # a wider model has a larger cache for each text
@@ -63,16 +63,16 @@ def write(
     written = []
     with streams.intercepted(stand_ins, call):
         for rows in track(mine.split(step), "Writing calibration text", "batch"):
-            sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], opens[rows])
+            sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], has_bos[rows])
             written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
     return torch.cat(written)
 
 
 def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Module, Linear]:
-    """int8 copies of the layers that are not loaded, since every token needs them all."""
+    """Make int8 copies of the layers that are not loaded, since each token needs them all."""
     selector, layers = Selector.of(None), {}
     for target in track([t for t in targets if t.module.weight.is_meta], "Reading in int8"):
-        weight = rtn.quantize(blocks.read(target).to(device), Scheme())
+        weight = rtn.quantize(target.matrix().to(device), Scheme())
         bias, dtype = float_layers.bias(target.module), target.spec.dtype
         layers[target.module] = Linear(
             weight, bias, backend=selector, dtype=dtype, name=target.name
@@ -83,12 +83,9 @@ def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Modul
 class _Sampler:
     """A logits processor that samples with the given draws, not with torch's global generator."""
 
-    def __init__(self, draws: Tensor, seconds: Tensor, opens: Tensor) -> None:
-        self.draws, self.seconds, self.opens = (
-            draws,
-            seconds.to(draws.device),
-            opens.to(draws.device),
-        )
+    def __init__(self, draws: Tensor, second_tokens: Tensor, has_bos: Tensor) -> None:
+        self.draws = draws
+        self.second_tokens, self.has_bos = second_tokens.to(draws.device), has_bos.to(draws.device)
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         totals = scores.float().softmax(1).cumsum(1)
@@ -101,7 +98,7 @@ class _Sampler:
         position = ids.shape[1]
         chosen = torch.searchsorted(totals, self.draws[:, position, None] * totals[:, -1:])
         if position == 1:
-            chosen = torch.where(self.opens[:, None], self.seconds[:, None], chosen)
+            chosen = torch.where(self.has_bos[:, None], self.second_tokens[:, None], chosen)
         return torch.zeros_like(scores).scatter_(1, chosen.clamp_(max=scores.shape[1] - 1), 1)
 
 

@@ -1,4 +1,4 @@
-"""Finished layers on disk, so that a run that was killed can go on."""
+"""The journal, which keeps finished layers on disk so that a killed calibration can resume."""
 
 from __future__ import annotations
 
@@ -38,22 +38,22 @@ def digest(items: Iterable[object]) -> str:
     return state.hexdigest()
 
 
-def _notes(path: Path) -> dict[str, str]:
-    """The metadata of a file that a journal wrote, even in part; of anything else, nothing."""
+def _metadata(path: Path) -> dict[str, str]:
+    """The metadata of a file that a journal wrote, even in part. Any other file has none."""
     if path.suffix not in (".safetensors", ".tmp") or path.is_symlink() or not path.is_file():
         return {}
     try:
         with path.open("rb") as file:  # safe_open refuses a cut file, and a path that is not UTF-8
             size = int.from_bytes(file.read(8), "little")
-            notes = json.loads(file.read(min(size, _HEADER_BYTES)))["__metadata__"]
-        return notes if len(notes["key"]) == len(digest(())) else {}
+            metadata = json.loads(file.read(min(size, _HEADER_BYTES)))["__metadata__"]
+        return metadata if len(metadata["key"]) == len(digest(())) else {}
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return {}
 
 
 def _layers(folder: Path) -> dict[Path, dict[str, str]]:
     """The files that a journal wrote, with their metadata. A name alone does not prove that."""
-    return {path: notes for path in folder.glob(_LAYER_FILE) if (notes := _notes(path))}
+    return {path: metadata for path in folder.glob(_LAYER_FILE) if (metadata := _metadata(path))}
 
 
 def discard(folder: Path) -> None:
@@ -63,7 +63,7 @@ def discard(folder: Path) -> None:
         for path in layers:
             path.with_suffix(".tmp").unlink(missing_ok=True)
             path.unlink(missing_ok=True)
-        if _is_made(layers) and not folder.is_symlink() and not any(folder.iterdir()):
+        if _owns_folder(layers) and not folder.is_symlink() and not any(folder.iterdir()):
             folder.rmdir()
     except OSError as error:
         warnings.warn(
@@ -74,30 +74,30 @@ def discard(folder: Path) -> None:
         )
 
 
-def _is_made(layers: dict[Path, dict[str, str]]) -> bool:
+def _owns_folder(layers: dict[Path, dict[str, str]]) -> bool:
     """Whether a journal made the folder that holds ``layers``."""
-    return bool(layers) and not any(_BORROWED in notes for notes in layers.values())
+    return bool(layers) and not any(_BORROWED in metadata for metadata in layers.values())
 
 
 class Journal:
-    """A file for each layer in ``folder``; with no folder, nothing is kept.
+    """Keeps a file for each finished layer in ``folder``. With no folder, it keeps nothing.
 
-    Each file carries a key: a hash of the run's settings and data, and of the float weight of
-    this layer and of all before it. A file with another key, or a damaged one, is computed anew.
+    Each file carries a key: a hash of the run's method, settings and data, and of the float weights
+    of this layer and all before it. A layer whose file is stale or damaged is computed again.
     """
 
     def __init__(self, folder: Path | None, run: Iterable[object]) -> None:
         self.folder, self._key = folder, ""
-        self._notes: dict[str, str] = {}
+        self._metadata: dict[str, str] = {}
         if folder is not None:
             self._key = digest((__version__, digest(run)))
             try:
                 existed = folder.is_dir()
                 folder.mkdir(parents=True, exist_ok=True)
                 if not existed:
-                    folder.rmdir()  # it comes with the first layer: an empty one is the user's
-                elif not _is_made(_layers(folder)):
-                    self._notes[_BORROWED] = "yes"
+                    folder.rmdir()  # an empty folder would pass for the user's on the next run
+                elif not _owns_folder(_layers(folder)):
+                    self._metadata[_BORROWED] = "yes"
             except OSError as error:
                 raise self._unwritable(error) from error
 
@@ -114,7 +114,7 @@ class Journal:
         )
 
     def read(self, target: Target, matrix: Tensor) -> QuantWeight | None:
-        """Move on to ``target``, and give what an earlier run made of it, if anything."""
+        """Advance the key to ``target``, and return an earlier run's result for it, if any."""
         if self.folder is None:
             return None
         self._key = digest((self._key, target.name, matrix))
@@ -123,7 +123,7 @@ class Journal:
             tensors = {name: t.clone() for name, t in sorted(load(path.read_bytes()).items())}
         except (OSError, SafetensorError):
             return None
-        if _notes(path).get("key") != digest((self._key, *tensors.values())):
+        if _metadata(path).get("key") != digest((self._key, *tensors.values())):
             return None
         return QuantWeight(target.spec.scheme, target.spec.in_features, **tensors)
 
@@ -133,12 +133,12 @@ class Journal:
             return
         tensors = dict(sorted(weight.tensors().items()))
         draft = self._path(target).with_suffix(".tmp")
-        notes = {"key": digest((self._key, *tensors.values())), **self._notes}
+        metadata = {"key": digest((self._key, *tensors.values())), **self._metadata}
         try:
             self.folder.mkdir(exist_ok=True)
             draft.unlink(missing_ok=True)
             # save_file writes through a file of a random name, which a kill would leave behind.
-            draft.write_bytes(save(tensors, notes))
+            draft.write_bytes(save(tensors, metadata))
             os.replace(draft, self._path(target))
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from error

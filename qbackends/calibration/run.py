@@ -1,10 +1,10 @@
-"""``calibrate``: from the caller's data to installed layers."""
+"""``calibrate``: from the caller's data to a quantized weight for each layer."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from torch import nn
 from ..errors import QuantWarning, UsageError
 from ..integrations import distributed
 from ..methods import rtn
+from ..methods.base import Method
+from ..methods.gptq import GPTQ
 from ..model.plan import Target
 from ..progress import track
 from ..weight import QuantWeight
@@ -24,7 +26,7 @@ from .data import sources as reading
 from .data.batches import Batch
 from .data.inputs import Inputs
 from .journal import Journal, digest
-from .sequential import Walk
+from .sequential import Scheduler
 
 SAMPLES = 64
 
@@ -32,16 +34,16 @@ SAMPLES = 64
 def calibrate(
     model: nn.Module,
     targets: Sequence[Target],
+    method: Method,
     data: Any,
-    install: Callable[[Target, QuantWeight], object],
     *,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
     resume: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     length: int | None = None,
-) -> None:
-    """Quantize ``targets`` with GPTQ, then ``install`` them all. An error changes nothing.
+) -> dict[str, QuantWeight]:
+    """Quantize ``targets`` by ``method``, and return their weights by name. The model is unchanged.
 
     A target whose weight is on the meta device is read with ``matrix()`` when the data reaches
     its block, and dropped afterwards. In a process group, every process must make this call.
@@ -49,7 +51,7 @@ def calibrate(
     Args:
         data: anything that ``apply`` takes as ``calibration``.
         device: where to compute, a block at a time. The default is where the model is.
-        resume: a folder that keeps finished layers, so that a killed run can go on.
+        resume: a folder that keeps finished layers, so that a killed run can resume.
         samples: the windows of text to use.
         length: the tokens in a window.
     """
@@ -72,26 +74,27 @@ def calibrate(
         found, keys = _share(found)
         _warn_if_little(sum(distributed.gather(sum(sample.tokens for sample in found))), targets)
         plan = [f"{target.name} {target.spec.scheme}" for target in targets]
+        if method.name != GPTQ.name:  # released journals are all GPTQ's, and do not name it
+            plan.append(method.name)
         folder = None if resume is None or distributed.rank() else Path(resume)
         with distributed.together():
             journal = Journal(folder, _describe(model, [*keys, *plan]))
-        walk = Walk(model, targets, journal, chosen)
-        with walk.running(batches.join(found), entry) as steps:
+        scheduler = Scheduler(model, targets, method, journal, chosen)
+        with scheduler.running(batches.join(found), entry) as steps:
             for _ in track(targets, "Calibrating"):
                 next(steps, None)
-        weights = walk.weights
-        del walk, steps
+        weights = scheduler.weights
+        del scheduler, steps
         unseen = [target for target in targets if target.name not in weights]
         for target in unseen:
-            weights[target.name] = rtn.quantize(blocks.read(target), target.spec.scheme)
-    _warn_of_unseen(unseen)
-    for target in targets:
-        install(target, weights.pop(target.name).to(target.spec.device))
+            weights[target.name] = rtn.quantize(target.matrix(), target.spec.scheme)
+    _warn_of_unseen(unseen, method)
+    return weights
 
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Each step undoes what it does to the model. This is for a Ctrl-C during the undoing."""
+    """Put the modules back as they were after a Ctrl-C, which may cut a step's clean-up short."""
     modules = list(model.modules())
     tables: list[Any] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
     before, has_gradients = [dict(table) for table in tables], torch.is_grad_enabled()
@@ -126,9 +129,9 @@ def _share(samples: list[Batch]) -> tuple[list[Batch], list[str]]:
     keys = distributed.gather(
         digest(x for sample in samples for item in sample.items() for x in item)
     )
-    return samples[distributed.rank() :: distributed.count()] if len(
-        set(keys)
-    ) == 1 else samples, keys
+    if len(set(keys)) == 1:
+        samples = samples[distributed.rank() :: distributed.count()]
+    return samples, keys
 
 
 def _describe(model: nn.Module, settings: list[str]) -> Iterator[object]:
@@ -146,17 +149,17 @@ def _warn_if_little(tokens: int, targets: Sequence[Target]) -> None:
             "inputs, so the result will be little better than rounding. Use tens of thousands of "
             "tokens: give more data, and raise the samples or their length if you set them.",
             QuantWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-def _warn_of_unseen(unseen: Sequence[Target]) -> None:
+def _warn_of_unseen(unseen: Sequence[Target], method: Method) -> None:
     if unseen:
         names = ", ".join(repr(target.name) for target in unseen[:8])
         more = f" and {len(unseen) - 8} more" if len(unseen) > 8 else ""
         warnings.warn(
             f"No calibration token reached {names}{more}, so rounding was used there instead of "
-            "GPTQ. More varied data reaches more experts.",
+            f"{method.name}. More varied data reaches more experts.",
             QuantWarning,
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -1,8 +1,8 @@
 """Run a model's own forward on every batch at once, pausing at each block and layer.
 
-Each batch runs twice, as two coroutines: through the float weights, and through the weights
-quantized so far. When all of them wait at a layer, its inputs are there to be read. So nothing
-is computed twice, and nothing needs to be known about how the model is wired.
+Each batch has two forward passes, which run as coroutines. One uses the float weights, and the
+other the weights quantized so far. When all passes wait at a layer, its inputs can be read. So no
+block is replayed, and nothing needs to be known about the model's architecture.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..errors import CalibrationError, Error, describe
 from .data.batches import Batch
 
 
-class Stream(greenlet):
+class Pass(greenlet):
     """One forward pass. While it is paused, ``stop`` is the module that it is about to run."""
 
     def __init__(self, model: nn.Module, pair: Pair, device: torch.device) -> None:
@@ -45,7 +45,7 @@ class Stream(greenlet):
             ) from error
 
     def _copy(self, value: Any) -> Any:
-        """A model may write into its input, and each is used twice."""
+        """Copy an input, since a model may write into it and both passes use it."""
         if isinstance(value, Tensor):
             return value.detach().to(self.device, copy=True)
         if isinstance(value, Mapping):
@@ -53,7 +53,7 @@ class Stream(greenlet):
         return type(value)(map(self._copy, value)) if type(value) in (list, tuple) else value
 
     def pause(self, stop: nn.Module, tensor: Tensor | None) -> None:
-        """Called from inside the pass: give way to the scheduler until ``switch`` is called."""
+        """From inside the pass, wait at ``stop`` with its input until ``switch`` is called."""
         self.stop, self.input = stop, tensor
         try:
             assert self.parent is not None
@@ -65,7 +65,7 @@ class Stream(greenlet):
 
 
 class Pair:
-    """The two passes over one batch.
+    """The float pass and the quantized pass over one batch.
 
     Attributes:
         drift: float32, the float pass's residual stream less the quantized pass's, in the
@@ -74,24 +74,24 @@ class Pair:
 
     def __init__(self, model: nn.Module, batch: Batch, device: torch.device) -> None:
         self.batch = batch
-        self.exact = Stream(model, self, device)
-        self.rounded = Stream(model, self, device)
+        self.float = Pass(model, self, device)
+        self.quantized = Pass(model, self, device)
         self.drift: Tensor | None = None
 
-    def __iter__(self) -> Iterator[Stream]:
-        return iter((self.exact, self.rounded))
+    def __iter__(self) -> Iterator[Pass]:
+        return iter((self.float, self.quantized))
 
     def close(self) -> None:
         """Unwind both passes, and let go of their tensors."""
-        for stream in self:
-            if stream:
-                stream.throw()
-            del stream.pair, stream.model
+        for forward_pass in self:
+            if forward_pass:
+                forward_pass.throw()
+            del forward_pass.pair, forward_pass.model
 
 
 @contextmanager
 def plain_modes(device: torch.device) -> Iterator[None]:
-    """No gradients, no inference mode, and no autocast on the CPU or on ``device``."""
+    """Turn off gradients, inference mode, and autocast on the CPU and on ``device``."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -101,10 +101,10 @@ def plain_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
-def current() -> Stream | None:
+def current() -> Pass | None:
     """The pass that is running, or None in any other caller of the model."""
     running = getcurrent()
-    return running if isinstance(running, Stream) else None
+    return running if isinstance(running, Pass) else None
 
 
 def first_tensor(value: Any) -> Tensor | None:

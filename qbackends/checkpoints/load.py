@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .. import integrations
-from ..model.plan import SchemeRequest
-from ..model.quantize import DEFAULT_HEAD
+from ..errors import QuantWarning, UsageError, WeightError
+from ..formats.base import FLOATS
+from ..integrations import distributed
+from ..integrations.pretrained import is_pretrained
+from ..methods import rtn
+from ..methods.base import Method
+from ..model.mark import ORIGIN, is_quantized
+from ..model.plan import (
+    DEFAULT_HEAD,
+    NEW,
+    Plan,
+    SchemeRequest,
+    Target,
+    float_reason,
+    make_plan,
+    note_float,
+)
+from ..model.quantize import method_for, quantize
+from ..nn.joined import concatenate
 from ..scheme import Scheme
-from ..selection import BackendRequest, Selector
-from .assembly import assemble, source_of
+from ..selection import BackendRequest, Selector, layer_name
+from ..weight import QuantWeight
+from .checkpoint import Checkpoint, dotted
 from .containers.hub import Hub
+from .restoring import FLOAT_IN_CHECKPOINT, restore
+from .source import Source
 
 
 def load(
@@ -56,9 +77,122 @@ def load(
         token: for a private or gated repository, instead of the stored login.
         cache_dir: where downloads are kept, instead of the hub's own cache.
     """
-    selector = Selector.of(backend)
+    selector, device = Selector.of(backend), parse_device(device)
+    dtype = parse_dtype(dtype, device)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     hub = Hub(revision, token, cache_dir)
-    source = source_of(path, dtype, device, model, config, ignore, hub, subfolder)
-    loaded = assemble(source, selector, scheme, skip, head, calibration, {"tokenizer": tokenizer})
-    integrations.register(loaded)
-    return loaded
+    checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
+    source = Source(checkpoint, dtype, device, model)
+    return assemble(source, selector, scheme, skip, head, calibration, {"tokenizer": tokenizer})
+
+
+def parse_device(device: torch.device | str | int) -> torch.device:
+    """Read a ``device=`` argument. The result has its index, as the tensors on it will."""
+    found = distributed.usable(device)
+    if found.type == "meta":
+        raise UsageError("The meta device holds no values. Load onto 'cpu' or an accelerator.")
+    return found
+
+
+def parse_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype | str:
+    """Read a ``dtype=`` argument, as a float dtype or "auto"."""
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else "auto"
+    found: Any = dtype
+    if isinstance(dtype, str) and dtype != "auto":
+        found = vars(torch).get(dtype.lower().removeprefix("torch."))
+    if found != "auto" and found not in FLOATS:
+        raise UsageError(f"Cannot load in {dtype!r}. Use float32, bfloat16, float16 or 'auto'.")
+    return found  # type: ignore[no-any-return]
+
+
+def assemble(
+    source: Source,
+    selector: Selector,
+    scheme: SchemeRequest = None,
+    skip: str | Iterable[str] = (),
+    head: Scheme | str | None = DEFAULT_HEAD,
+    calibration: Any = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Fill the skeleton of ``source``, quantizing what is asked. ``options`` go to calibration."""
+    model, checkpoint = source.model, source.checkpoint
+    method = method_for(calibration)
+    with torch.inference_mode(False), torch.no_grad():
+        restore(source, selector)
+        plan = _plan(source, scheme, skip, head, method)
+        quantize(plan, method, selector, calibration, options, read_floats=source.fill)
+    source.close()
+    for note in checkpoint.notes:
+        warnings.warn(f"{checkpoint.folder}: {note}", QuantWarning, stacklevel=3)
+    if is_pretrained(model):
+        if checkpoint.repo is not None:  # PEFT writes this name into an adapter, for other machines
+            model.name_or_path = model.config.name_or_path = checkpoint.repo
+        if is_quantized(model):
+            vars(model)[ORIGIN] = os.path.abspath(checkpoint.folder)
+    return model
+
+
+def _plan(
+    source: Source,
+    scheme: SchemeRequest,
+    skip: str | Iterable[str],
+    head: Scheme | str | None,
+    method: Method,
+) -> Plan:
+    """The plan for the layers that are stored in float."""
+    is_float, is_asked = source.checkpoint.format is None, scheme is not None or method.needs_data
+    for key in source.layout.new:
+        note_float(source.layout.owner(key), NEW)
+    plan = make_plan(source.model, scheme, skip, head)
+    plan.leave_float(lambda target: float_reason(target.module))
+    if not is_float:
+        plan.keep_earlier_floats(scheme, head, FLOAT_IN_CHECKPOINT)
+    elif not is_asked:
+        plan.keep_earlier_floats(scheme, head, "no scheme was asked for")
+    if is_float and not plan.targets:
+        return Plan(source.model)  # with no reasons noted, a later `apply` takes every layer
+    if is_asked and not is_float:
+        source.checkpoint.note(
+            "Layers that are already quantized stay as they are stored, since rounding twice "
+            "would add error. To change their scheme, start from the float model."
+        )
+    for target in plan.targets:
+        target.spec = replace(target.spec, device=source.device)
+    plan.targets = [_Stored(**vars(target), source=source) for target in plan.targets]
+    if not method.needs_data:
+        # The largest go first, while there is room for the copies that packing makes.
+        plan.targets.sort(key=lambda target: -target.spec.in_features * target.spec.out_features)
+    return plan
+
+
+@dataclass
+class _Stored(Target):
+    """A target whose float weight is still in its file, and is read a block of rows at a time."""
+
+    source: Source = field(kw_only=True)
+
+    def _blocks(self) -> Iterable[Tensor]:
+        for stored in self.source.matrix_blocks(self.name, self.spec.dtype):
+            block = stored.to(self.spec.device)
+            try:
+                rtn.check_float(block, "")
+            except WeightError:
+                cause = "holds NaN or inf. Fetch the checkpoint again, or save it anew"
+                raise self.source.error(dotted(self.name, "weight"), cause) from None
+            yield block
+
+    def matrix(self) -> Tensor:
+        return torch.cat(list(self._blocks()))
+
+    def check(self, method: Method) -> None:
+        method.check(self.spec.scheme, layer_name(self.name))  # values are checked as they are read
+
+    def take_weight(self, method: Method) -> QuantWeight:
+        if self.weight is None:
+            self.source.fill_bias(self.name, self.module)
+            self.weight = concatenate(
+                [method.quantize(b, self.spec.scheme) for b in self._blocks()]
+            )
+            assert self.weight is not None
+        return super().take_weight(method)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..interface import LayerSpec
 from ..model import swap
-from ..model.plan import find_heads, module_names
+from ..model.plan import find_heads, module_names, note_float
 from ..nn import float_layers, ties
 from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined, concatenate
@@ -20,6 +20,7 @@ from ..weight import QuantWeight
 from .checkpoint import dotted
 from .source import Rows, Source
 
+FLOAT_IN_CHECKPOINT = "it is float in the checkpoint"
 UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was dequantized"
 
 
@@ -46,7 +47,7 @@ def restore(source: Source, selector: Selector) -> None:
         elif float_layers.obstacle(module) is None:
             new = _linear(source, names[0], module, selector, module in heads or bool(tied))
         if new is None:
-            swap.keep_float(module, UNPACKED)
+            note_float(module, UNPACKED)
             continue
         weight = module._parameters.get("weight")
         new = swap.replace(model, names, new)
@@ -57,12 +58,13 @@ def restore(source: Source, selector: Selector) -> None:
             swap.tie(model, quantized[table], new)  # type: ignore[arg-type]
             tables.remove(table)
     for table in tables:
-        swap.keep_float(table, UNPACKED)
+        note_float(table, UNPACKED)
 
 
 def _linear(
     source: Source, name: str, module: Any, selector: Selector, is_head: bool
 ) -> nn.Module | None:
+    """The replacement for a linear layer, or None if its stored parts cannot be kept packed."""
     rows = source.rows(dotted(name, "weight"), source.device)
     if rows is None:
         return None
@@ -85,6 +87,7 @@ def _linear(
 
 
 def _experts(source: Source, name: str, module: Any, selector: Selector) -> Experts | None:
+    """The replacement for 3-D experts, or None if their stored parts cannot be kept packed."""
     experts: list[dict[str, nn.Module]] = []
     held = arrangement(module)
     for index in range(len(module.down_proj)):
@@ -110,14 +113,14 @@ def _experts(source: Source, name: str, module: Any, selector: Selector) -> Expe
 
 
 def _in_order(rows: Rows, is_concatenated: bool) -> bool:
-    """Whether the parts are one whole, or the gate and then the rest."""
+    """Whether the parts are one whole matrix, or the gate and then the up projection."""
     if len(rows.parts) == 1 or is_concatenated or rows.order is None:
         return rows.order is None and (len(rows.parts) == 1 or is_concatenated)
     return torch.equal(rows.order, torch.arange(len(rows.order)).view(2, -1).T.flatten())
 
 
 def _merged(rows: Rows) -> Rows:
-    """One part where the parts can be joined."""
+    """``rows`` with its parts joined into one, if they are all float or share a scheme."""
     weights = [part for part in rows.parts if isinstance(part, QuantWeight)]
     if not weights:
         matrix = torch.cat(rows.parts)  # type: ignore[arg-type]
@@ -137,13 +140,14 @@ def _layer(
     selector: Selector,
     is_head: bool = False,
 ) -> nn.Linear:
+    """A layer for one stored matrix, which may be float."""
     device = source.device
     if bias is not None and not isinstance(bias, nn.Parameter):
         bias = nn.Parameter(bias.to(device, copy=True, memory_format=torch.contiguous_format))
     if isinstance(weight, Tensor):
         layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         layer.weight, layer.bias = nn.Parameter(weight.to(device, dtype).contiguous()), bias  # type: ignore[assignment]
-        swap.keep_float(layer, "it is float in the checkpoint")
+        note_float(layer, FLOAT_IN_CHECKPOINT)
         return layer
     if is_head:
         sizes = weight.in_features, weight.out_features

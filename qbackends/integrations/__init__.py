@@ -1,4 +1,4 @@
-"""What other libraries call, and what they assume."""
+"""The code that deals with other libraries. Their private names are used nowhere else."""
 
 import sys
 from importlib import import_module

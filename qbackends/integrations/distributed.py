@@ -1,4 +1,4 @@
-"""Calibration by several processes, through torch.distributed."""
+"""Ranks and devices. Outside a process group, each function acts as for a single rank."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def add_up(tensor: Tensor) -> None:
 
 
 def from_first(compute: Callable[[], T]) -> T:
-    """What ``compute`` gives in the first process, so that all agree to the last bit."""
+    """Run ``compute`` on rank 0 and broadcast its result, so that all agree to the last bit."""
     with together():
         box: list[Any] = [compute() if rank() == 0 else None]
     if count() > 1:
@@ -55,8 +55,14 @@ def from_first(compute: Callable[[], T]) -> T:
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """An error of ours in one process is raised in all, so that none is left waiting."""
+def together(active: bool = True) -> Iterator[None]:
+    """Raise an error of ours on every rank if any meets one, so that none is left waiting.
+
+    Every rank must enter the block. For work that ranks do independently, ``active`` is False.
+    """
+    if not active:
+        yield
+        return
     try:
         yield
     except Error as error:
@@ -67,11 +73,11 @@ def together() -> Iterator[None]:
         raise failure
 
 
-def usable(device: str | torch.device) -> torch.device:
+def usable(device: str | int | torch.device) -> torch.device:
     """``device`` with its index filled in, or UsageError if it cannot hold a tensor."""
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError, ValueError) as error:
         raise UsageError(
             f"The device {str(device)!r} cannot be used ({describe(error)}). Use 'cpu', or a "
             "device that `qbackends doctor` lists."

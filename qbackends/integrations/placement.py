@@ -1,4 +1,4 @@
-"""Spread a quantized model that is already loaded, as ``from_pretrained`` was asked to."""
+"""Device maps, by which accelerate spreads a model over accelerators, the CPU and the disk."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import UsageError
-from ..model import swap
-from ..model.plan import Target, module_names
-from ..nn import sharded
-from ..nn.embedding import Embedding
-from ..nn.experts import Experts
-from ..nn.joined import Joined
-from ..nn.linear import Linear
+from .accelerate import offloading_hook
+
+
+def is_spread(device_map: Any) -> bool:
+    """Whether a device map may name the disk or more than one device."""
+    if not isinstance(device_map, dict):
+        return device_map is not None
+    return len(set(device_map.values())) > 1 or "disk" in device_map.values()
 
 
 def is_offloaded(name: str, device_map: dict[str, Any]) -> bool:
@@ -26,6 +26,14 @@ def is_offloaded(name: str, device_map: dict[str, Any]) -> bool:
     place = str(device_map[max(owners, key=len)]) if owners else None
     has_accelerator = any(str(other) not in ("cpu", "disk") for other in device_map.values())
     return place == "disk" or (place == "cpu" and has_accelerator)
+
+
+def bias_of(layer: nn.Module, like: Tensor) -> Tensor | None:
+    """The bias of ``layer``. One that is offloaded is fetched to the device of ``like``."""
+    bias: Tensor | None = getattr(layer, "bias", None)
+    if bias is not None and bias.is_meta and (hook := offloading_hook(layer)) is not None:
+        bias = hook.weights_map["bias"].to(like)
+    return bias
 
 
 def dispatch(model: Any, device_map: Any, max_memory: Any) -> None:
@@ -43,7 +51,7 @@ def dispatch(model: Any, device_map: Any, max_memory: Any) -> None:
             device_map = accelerate.infer_auto_device_map(
                 model, max_memory, offload_buffers=True, **options
             )
-    # transformers does not tell a quantizer its offload_folder. This one goes with the model.
+    # A quantizer is not told the offload_folder. This one is deleted with the model.
     folder = tempfile.TemporaryDirectory(prefix="qbackends-")
     skip_keys = model._skip_keys_device_placement
     accelerate.dispatch_model(model, device_map, offload_dir=folder.name, skip_keys=skip_keys)
@@ -64,41 +72,3 @@ def _without_advice_to_tie() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
-
-
-def shard(model: Any, distributed_config: Any, mesh_manager: Any) -> None:
-    """Keep only this rank's share of each layer in the model's tensor-parallel plan.
-
-    transformers splits float layers only. So it gets empty ones, and the parts that it gives each
-    rank are then cut from the quantized weights.
-    """
-    modules = module_names(model)
-    for module, names in modules.items():
-        if isinstance(module, Experts | Joined):
-            raise UsageError(
-                f"Tensor parallelism cannot split {names[0]!r}, which is stored as several "
-                "quantized layers. Load the float model with quantization_config= instead."
-            )
-    layers = {module: names for module, names in modules.items() if isinstance(module, Linear)}
-    targets = {
-        layer: Target(names, _empty(layer), layer.spec, layer._tied)
-        for layer, names in layers.items()
-    }
-    for module, names in modules.items():
-        if isinstance(module, Embedding):
-            targets[module.head].tied.append(names)
-            swap.replace(model, names, module._as_float())
-    for target in targets.values():
-        swap.replace(model, target.names, target.module)
-    model.maybe_distribute_model(model, distributed_config, mesh_manager)
-    del modules, layers
-    with sharded.together(True):
-        while targets:
-            layer, target = targets.popitem()
-            swap.install(model, target, layer.unpack(), layer._selector)
-
-
-def _empty(layer: Linear) -> nn.Linear:
-    empty = nn.Linear(layer.in_features, layer.out_features, False, "meta", layer.spec.dtype)
-    empty.bias = layer.bias
-    return empty.train(layer.training)

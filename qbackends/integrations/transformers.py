@@ -1,4 +1,8 @@
-"""``from_pretrained``. Importing this registers us with transformers."""
+"""The quantizer that ``from_pretrained`` calls. Importing this registers it with transformers.
+
+With a float checkpoint, transformers reads the tensors, and each weight is rounded as it arrives.
+With one of our folders, transformers only builds the skeleton, which ``load``'s code then fills.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +19,27 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import CheckpointError, UsageError
 from ..methods import rtn
-from ..model import swap
+from ..methods.rtn import ROUNDING
 from ..model.dequantize import dequantize
-from ..model.mark import METHOD, is_quantized, pretrained
-from ..model.plan import Plan, SchemeRequest, make_plan
-from ..model.quantize import choose_backends, finish
-from ..nn import float_layers, sharded, state
+from ..model.mark import METHOD, is_quantized
+from ..model.plan import NEW, Plan, SchemeRequest, make_plan
+from ..model.quantize import finish, quantize
+from ..nn import float_layers, state
 from ..nn.experts import arrangement
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
-from . import placement
+from . import placement, tensor_parallel
+from .placement import is_spread
+from .pretrained import PLACEHOLDER, hide_contents, pretrained
 
 _GROUP_BYTES = 5  # at most: a float32 scale and a zero point
-_ENDLESS = 1 << 60
+_UNLIMITED = 1 << 60
 
 
 @register_quantization_config(METHOD)
 class QuantConfig(QuantizationConfigMixin):
-    """For ``from_pretrained(..., quantization_config=)``: ``apply``'s arguments, but for data."""
+    """The ``quantization_config=`` of ``from_pretrained``: ``apply``'s arguments, less the data."""
 
     def __init__(
         self,
@@ -77,11 +83,11 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        """``save_pretrained`` puts this in place of its own argument, so hand that back."""
+        """The ``state_dict=`` given to ``save_pretrained``, which would otherwise discard it."""
         return sys._getframe(1).f_locals.get("state_dict"), {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        """``model.dequantize()``."""
+        """The implementation of ``model.dequantize()``."""
         return dequantize(model if dtype is None else nn.Module.to(model, dtype))
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -90,23 +96,23 @@ class Quantizer(HfQuantizer):
                 "from_pretrained needs transformers 5 for qbackends. Upgrade it, or load the float "
                 "model and call qbackends.apply(model)."
             )
-        # A second call brings the map that "auto" came to, which for an emptied model says nothing.
+        # A second call brings the map that "auto" inferred, which means nothing for a hidden model.
         if self._device_map is None or not self.pre_quantized:
             self._device_map = device_map
 
     def update_device_map(self, device_map: Any) -> Any:
-        is_late = self.pre_quantized and isinstance(device_map, dict) and _is_spread(device_map)
+        is_late = self.pre_quantized and isinstance(device_map, dict) and is_spread(device_map)
         return {"": "cpu"} if is_late else device_map
 
     def adjust_max_memory(self, max_memory: Any) -> Any:
         self._max_memory = dict(max_memory)
-        return {"cpu": _ENDLESS} if self.pre_quantized else max_memory
+        return {"cpu": _UNLIMITED} if self.pre_quantized else max_memory
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        # transformers cuts each card's limit down to a share of the model. An emptied model claims
-        # to be endless until then, so that `adjust_max_memory` sees the caller's own limits.
-        if param_name == "placeholder" and isinstance(self._device_map, str):
-            return _ENDLESS if self._max_memory is None else 0
+        # transformers cuts each card's limit down to a share of the model. A hidden model claims
+        # to be huge until then, so that `adjust_max_memory` sees the caller's own limits.
+        if param_name == PLACEHOLDER and isinstance(self._device_map, str):
+            return _UNLIMITED if self._max_memory is None else 0
         if self.pre_quantized or param_name not in self._streamed:
             return param.element_size()
         scheme = self._specs[self._streamed[param_name][0]].scheme
@@ -118,14 +124,19 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **kwargs: Any
     ) -> None:
-        self._is_sharded = _wants_shards(model.config)
+        self._is_sharded = tensor_parallel.is_requested(model.config)
         if self.pre_quantized:
-            self._set_aside(model, checkpoint_files)
+            if not checkpoint_files:
+                raise UsageError("A quantized state dict goes through model.load_state_dict.")
+            # transformers would not check what it read, so it is given nothing to read into.
+            self._file, self._reveal = Path(checkpoint_files[0]), hide_contents(model)
             return
         # Tied weights wait for transformers to tie them, and shards for their other parts. The
         # rest are rounded as they arrive.
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         plan = self._plan(model)
+        for target in plan.targets:
+            ROUNDING.check(target.spec.scheme, layer_name(target.name))
         self._specs = {t.name: t.spec for t in plan.targets if f"{t.name}.weight" not in tied}
         parameters = dict(model.named_parameters())
         self._streamed = {f"{n}.weight": [n] for n in self._specs if f"{n}.weight" in parameters}
@@ -140,7 +151,7 @@ class Quantizer(HfQuantizer):
         return not self.pre_quantized and self._streams(param_name)
 
     def _streams(self, key: str) -> bool:
-        """What accelerate offloads must reach it in float, and is rounded afterwards."""
+        """Whether ``key`` is rounded as it arrives. What accelerate offloads must arrive float."""
         if key not in self._streamed or self._is_sharded:
             return False
         return not placement.is_offloaded(key, self._device_map or {})
@@ -166,82 +177,60 @@ class Quantizer(HfQuantizer):
                 value = value.mT
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
-                self._weights[name] = _rounded(name, matrix, self._specs[name].scheme)
+                rtn.check_float(matrix, f"The weight of {layer_name(name)}")
+                self._weights[name] = ROUNDING.quantize(matrix, self._specs[name].scheme)
         return others
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.pre_quantized:
-            self._open(model)
+            self._fill(model)
         else:
-            self._install(model)
-        finish(model)
+            self._quantize(model)
         return model
 
     def _plan(self, model: nn.Module) -> Plan:
         config = self.quantization_config
         return make_plan(model, config.scheme, config.skip, config.head)
 
-    def _install(self, model: nn.Module) -> None:
-        plan, selector = self._plan(model), Selector.of(self.quantization_config.backend)
-        for names, experts in plan.experts:
-            swap.replace(model, names, experts)
-        streamed = {
-            name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
-        }
-        with sharded.together(self._is_sharded):
-            selectors = choose_backends(plan.targets, selector)
+    def _quantize(self, model: nn.Module) -> None:
+        """Install the weights that were rounded as they arrived, and round the others."""
+        plan = self._plan(model)
         for target in plan.targets:
-            weight = self._weights.pop(target.name, None)
-            if weight is None and target.name in streamed:
-                plan.floats.append((target.module, "it is new: the checkpoint lacks it"))
-                continue
-            if weight is None:
-                weight = _rounded(target.name, target.matrix(), target.spec.scheme)
-            swap.install(model, target, weight, selectors[target.name])
+            target.weight = self._weights.pop(target.name, None)
         if self._weights:
             raise UsageError(
                 f"The scheme function chose {layer_name(next(iter(self._weights)))} once and not "
                 "the next time. It must depend on a layer's name, type and shape alone."
             )
-        for module, reason in plan.floats:
-            swap.keep_float(module, reason)
+        due = {
+            name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
+        }
+        plan.leave_float(lambda t: NEW if t.weight is None and t.name in due else None)
+        quantize(plan, ROUNDING, Selector.of(self.quantization_config.backend))
 
-    def _set_aside(self, model: Any, files: list[str] | None) -> None:
-        """Empty the model, so that transformers reads nothing: it would not check what it read."""
-        if not files:
-            raise UsageError("A quantized state dict goes through model.load_state_dict.")
+    def _fill(self, model: Any) -> None:
+        """Read one of our folders into the skeleton that transformers built, and place it."""
+        # `apply` imports this module too, and need not wait for these.
+        from ..checkpoints.checkpoint import Checkpoint
+        from ..checkpoints.load import assemble, parse_device, parse_dtype
+        from ..checkpoints.source import Source
+
+        vars(self).pop("_reveal")()  # the quantizer stays with the model, and is pickled with it
         places = self._device_map
-        device = next(iter(places.values())) if places and not _is_spread(places) else "cpu"
-        self._request = {"path": Path(files[0]), "device": device, "dtype": model.config.dtype}
-        # transformers asks the first parameter for the model's device.
-        model._modules, model._parameters, model._buffers = {}, {}, {}
-        model.placeholder = nn.Parameter(torch.zeros(1))
-        model._no_split_modules = set()
-        # Early releases of transformers 5 add these patterns to a list, and later ones to a set.
-        everything = {""} if isinstance(model._keys_to_ignore_on_load_missing, set) else [""]
-        model._keys_to_ignore_on_load_missing = model._keys_to_ignore_on_load_unexpected = (
-            everything
-        )
-        model.all_tied_weights_keys = {}
-        model._is_hf_initialized = True
-        model._resolve_parallel_plans = lambda distributed_config: ({}, {}, {})
-
-    def _open(self, model: Any) -> None:
-        from ..checkpoints.assembly import assemble, source_of  # `apply` need not wait for these
-
-        distributed_config = getattr(model.config, "distributed_config", None)
-        name = model.config.name_or_path
-        source = source_of(**self._request, model=type(model), config=model.config, drops_head=True)
-        loaded = assemble(source, Selector.of(None))
-        loaded.name_or_path = loaded.config.name_or_path = name
-        vars(loaded).pop("generation_config", None)
-        del model._no_split_modules
-        vars(model).update(vars(loaded))
-        del source, loaded, model._resolve_parallel_plans
+        is_single = places and not is_spread(places)
+        device = parse_device(next(iter(places.values())) if is_single else "cpu")
+        dtype = parse_dtype(model.config.dtype, device)
+        unused = ["pooler"] if getattr(model, "pooler", True) is None else []  # add_pooling_layer
+        checkpoint = Checkpoint(self._file, config=model.config, ignore=unused)
+        source = Source(checkpoint, dtype, device, model, drops_head=True, in_place=True)
+        # The reference backend keeps weights canonical, so shards are cut with no unpacking.
+        assemble(source, Selector("reference" if self._is_sharded else None))
         if self._is_sharded:
-            placement.shard(model, distributed_config, model._mesh_manager)
-        elif _is_spread(self._device_map):
-            placement.dispatch(model, self._device_map, self._max_memory)
+            del source
+            quantize(tensor_parallel.distribute(model), ROUNDING, Selector())
+        elif is_spread(places):
+            placement.dispatch(model, places, self._max_memory)
+            finish(model)
 
 
 def attach(model: nn.Module) -> None:
@@ -249,23 +238,3 @@ def attach(model: nn.Module) -> None:
     for module, is_outer in pretrained(model):
         if is_outer and is_quantized(module) and "hf_quantizer" not in vars(module):
             module.hf_quantizer = Quantizer(QuantConfig())
-
-
-def _is_spread(device_map: Any) -> bool:
-    """Whether a device map may name the disk or more than one device."""
-    if not isinstance(device_map, dict):
-        return device_map is not None
-    return len(set(device_map.values())) > 1 or "disk" in device_map.values()
-
-
-def _wants_shards(config: Any) -> bool:
-    wanted = getattr(config, "distributed_config", None)
-    for kind in ("dp_size", "pp_size", "ep_size"):
-        if (getattr(wanted, kind, None) or 1) > 1:
-            raise UsageError(f"A quantized model can be split by tp_size only, not by {kind}.")
-    return (getattr(wanted, "tp_size", None) or 1) > 1
-
-
-def _rounded(name: str, matrix: Tensor, scheme: Scheme) -> QuantWeight:
-    rtn.check_float(matrix, f"The weight of {layer_name(name)}")
-    return rtn.quantize(matrix, scheme)

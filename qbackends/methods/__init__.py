@@ -1,1 +1,1 @@
-"""Ways to turn float tensors into a QuantWeight."""
+"""Quantization methods, which turn a float matrix into a QuantWeight: rounding and GPTQ."""

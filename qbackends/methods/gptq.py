@@ -1,10 +1,12 @@
-"""GPTQ (Frantar et al., 2022) with fixed groups, a clip search and refinement.
+"""GPTQ (Frantar et al., 2022), which minimizes the error in a layer's outputs on real inputs.
 
+This version adds a search for clipping ranges, and refines codes and scales after the first sweep.
 Columns are rounded in the Hessian's order, but each keeps the grid of its own group, so the
 result has no permutation. The loops hold weights as [in, rows], where a column is contiguous.
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import torch
@@ -14,12 +16,13 @@ from .. import bitpack
 from ..scheme import Scheme
 from ..weight import QuantWeight, narrowed, row_blocks
 from . import grid
+from .base import Method, Statistics
 from .hessian import Hessian
 
 _CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
 # A card takes no longer over a long column than a short one, so it solves most layers whole.
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
-_SPAN = 64  # columns between two matrix products
+_SPAN = 64  # the columns that are rounded between two matmuls
 _REFINEMENTS = 2
 _CLIPS = {
     2: (1.0, 0.85, 0.7, 0.6, 0.5, 0.4),
@@ -27,6 +30,23 @@ _CLIPS = {
     4: (1.0, 0.95, 0.9, 0.85, 0.78),
     8: (1.0,),
 }
+
+
+class Gptq(Method):
+    """Rounds one column at a time, and adjusts the remaining ones to compensate for its error."""
+
+    name = "GPTQ"
+    needs_data = True
+
+    def quantize(
+        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
+    ) -> QuantWeight:
+        assert statistics is not None
+        drift = None if statistics.cross is None else partial(statistics.drift, weight)
+        return quantize(weight, scheme, statistics.hessian, drift)
+
+
+GPTQ = Gptq()
 
 
 @torch.no_grad()
@@ -38,29 +58,30 @@ def quantize(
 ) -> QuantWeight:
     """Quantize a finite float [out, in] matrix so that its outputs change least.
 
-    ``drift`` gives, for a run of rows, the argument of ``Hessian.regress``: what those outputs
-    lack because of errors in earlier layers. The layer then aims to make it up.
+    ``drift`` gives, for a run of rows, the argument of ``Hessian.regress``: the error that earlier
+    layers have caused in those outputs. The weights are then adjusted to cancel it.
     """
+    GPTQ.check(scheme)
     rows, width = weight.shape
     step = max(1, (_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS) // width)
     parts = []
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
-        aim = weight[chunk].float()
-        alive = grid.grouped(aim, scheme).any(2)
+        ideal = weight[chunk].float()
+        alive = grid.grouped(ideal, scheme).any(2)
         if drift is not None:
-            aim = aim + hessian.regress(drift(chunk))
-        parts.append(_solve(aim, alive, scheme, hessian))
+            ideal = ideal + hessian.regress(drift(chunk))
+        parts.append(_solve(ideal, alive, scheme, hessian))
     packed, scales, zeros = (torch.cat(part) for part in zip(*parts, strict=True))
     return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
 
 
 def _solve(
-    aim: Tensor, alive: Tensor, scheme: Scheme, hessian: Hessian
+    ideal: Tensor, alive: Tensor, scheme: Scheme, hessian: Hessian
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Packed codes, scales and zero points. A group that is not ``alive`` stays exactly zero."""
-    scales, zeros = _search(aim, hessian.costs(), scheme)
-    state = _Rounding(aim, scales * alive, zeros, scheme)
+    scales, zeros = _search(ideal, hessian.costs(), scheme)
+    state = _Solver(ideal, scales * alive, zeros, scheme)
     state.sweep(hessian)
     if scheme.bits < 8:
         for _ in range(_REFINEMENTS):
@@ -71,15 +92,15 @@ def _solve(
     return packed, state.scales.T.contiguous(), zeros.to(torch.uint8)
 
 
-def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _search(ideal: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """Each group's scale and zero point: the clipping of either end that costs least."""
     clips = (1.0,) if scheme.codebook else _CLIPS[scheme.bits]
     ends = list(zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips))
     costs = grid.grouped(costs[None], scheme)
     found = []
     # Each block is read once for each clipping, so a CPU takes small ones that stay in its cache.
-    for rows in row_blocks(len(aim), aim.shape[1] * (8 if aim.is_cpu else 1), aim.device):
-        groups = grid.grouped(aim[rows].contiguous(), scheme)
+    for rows in row_blocks(len(ideal), ideal.shape[1] * (8 if ideal.is_cpu else 1), ideal.device):
+        groups = grid.grouped(ideal[rows].contiguous(), scheme)
         low, high = groups.amin(2), groups.amax(2)
         grids = (grid.fit(low * a, high * b, scheme) for a, b in ends)
         found.append(grid.best(groups, grids, scheme, costs))
@@ -87,18 +108,18 @@ def _search(aim: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]
     return scales, zeros
 
 
-class _Rounding:
-    """Choices and errors [in, rows] on a grid of scales and zero points [groups, rows].
+class _Solver:
+    """The state of a solve: choices and errors [in, rows], and their grids [groups, rows].
 
     A choice is a code less its zero point or, with a code book, the code itself.
     """
 
-    def __init__(self, aim: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
+    def __init__(self, ideal: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
         self.scheme = scheme
-        self.size = scheme.group_width(aim.shape[1])
-        self.aim, self.scales, self.zeros = (t.T.contiguous() for t in (aim, scales, zeros))
-        self.choices = torch.empty_like(self.aim)
-        self.errors = torch.empty_like(self.aim)
+        self.size = scheme.group_width(ideal.shape[1])
+        self.ideal, self.scales, self.zeros = (t.T.contiguous() for t in (ideal, scales, zeros))
+        self.choices = torch.empty_like(self.ideal)
+        self.errors = torch.empty_like(self.ideal)
 
     def codes(self) -> Tensor:
         """The codes [in, rows], as float32."""
@@ -123,18 +144,18 @@ class _Rounding:
                 steps.round_().clamp_(lowest, highest)
             else:
                 steps = grid.decode(steps.copy_(grid.nearest(steps, levels)), zeros, scheme)
-            torch.addcmul(self.aim[column], steps, scales, value=-1, out=error)
+            torch.addcmul(self.ideal[column], steps, scales, value=-1, out=error)
 
         return round_column
 
     def sweep(self, hessian: Hessian) -> None:
-        """Round each column in turn, moved so as to make up for the errors before it."""
-        order, errors = hessian.order.tolist(), torch.empty_like(self.aim)
+        """Round each column in turn, shifted to compensate for the errors before it."""
+        order, errors = hessian.order.tolist(), torch.empty_like(self.ideal)
         round_column = self._rounder()
         for start in range(0, len(order), _SPAN):
             span = slice(start, start + _SPAN)
             feedback = (hessian.root[: span.stop, span] / hessian.root.diagonal()[span]).T
-            wanted = self.aim[hessian.order[span]].addmm_(feedback[:, :start], errors[:start])
+            wanted = self.ideal[hessian.order[span]].addmm_(feedback[:, :start], errors[:start])
             near, recent = feedback[:, span].contiguous(), errors[span]
             for i, column in enumerate(order[span]):
                 round_column(column, wanted[i].addmv_(recent[:i].T, near[i, :i]), recent[i])
@@ -149,7 +170,7 @@ class _Rounding:
             curvature = (steps * (matrix[span, span] @ steps)).sum(0)
             change = (slope / curvature).nan_to_num(0).clamp(-scales / 2, scales / 2)
             scales.copy_(grid.fit_float16(scales + change))
-            self.errors[span] = self.aim[span] - steps * scales
+            self.errors[span] = self.ideal[span] - steps * scales
 
     def descend(self, matrix: Tensor) -> None:
         """Coordinate descent: give each column in turn its best codes, with all others fixed."""
@@ -160,6 +181,6 @@ class _Rounding:
             pull[:, span].fill_diagonal_(0)
             near, recent = pull[:, span].clone(), self.errors[span]
             pull[:, span] = 0
-            wanted = torch.addmm(self.aim[span], pull, self.errors)
+            wanted = torch.addmm(self.ideal[span], pull, self.errors)
             for i in range(len(near)):
                 round_column(start + i, wanted[i].addmv_(recent.T, near[i]), recent[i])

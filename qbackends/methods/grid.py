@@ -13,7 +13,7 @@ from ..scheme import Scheme
 
 
 def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
-    """[rows, in] -> [rows, groups, size]. Zeros fill a partial group: every grid holds zero."""
+    """Reshape [rows, in] to [rows, groups, size]. Padding is zero, which every grid holds."""
     width = weight.shape[1]
     size = scheme.group_width(width)
     if width % size:
@@ -90,7 +90,7 @@ def best(
 
 
 def divisor(scales: Tensor) -> Tensor:
-    """``scales``, with 1 for each 0."""
+    """``scales``, with 1 in place of each 0, so that it is safe to divide by."""
     return torch.where(scales == 0, 1, scales)
 
 

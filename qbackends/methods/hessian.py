@@ -11,9 +11,11 @@ from torch.linalg import solve_triangular
 from ..constants import divide
 
 DAMPING = 0.01
-"""The share of the median diagonal that is added to every input."""
+"""The share of the median diagonal that is added to every diagonal entry."""
+TIED_DAMPING = 0.1
+"""The same for a head that is also the embedding table, where every input counts alike."""
 SAMPLING = 0.25
-"""Times inputs / tokens, the share of its own diagonal that is added to each input."""
+"""Each input's own diagonal entry also grows, by the share ``SAMPLING * inputs / tokens``."""
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,19 @@ class Hessian:
     unit: float
 
     @classmethod
-    def factor(cls, product: Tensor, tokens: int, damping: float = DAMPING) -> Hessian:
-        """From a finite XᵀX, which may be singular or zero.
+    def factor(cls, gram: Tensor, tokens: int, damping: float = DAMPING) -> Hessian:
+        """Damp and factor a finite XᵀX, which may be singular or zero.
 
         Correlations seen in few tokens are mostly chance, so the fewer there are for each
         input, the closer the result is to plain rounding. A dead input is simply rounded.
         """
-        # Not the mean: one token's massive activations would then damp every input.
-        live = product.diagonal()[product.diagonal() > 0]
+        # With the mean for a unit, one token's massive activations would damp every input.
+        live = gram.diagonal()[gram.diagonal() > 0]
         unit = max(float(live.median()), 1e-12 * float(live.max())) if len(live) else 1.0
-        doubt = SAMPLING * len(product) / tokens
+        ridge = SAMPLING * len(gram) / tokens
         while True:
-            matrix = divide(product, unit)
-            matrix.diagonal().mul_(1 + doubt).add_(damping)
+            matrix = divide(gram, unit)
+            matrix.diagonal().mul_(1 + ridge).add_(damping)
             try:
                 last_first = _pivot_order(matrix)
                 lower = torch.linalg.cholesky(matrix[last_first[:, None], last_first])
@@ -56,7 +58,7 @@ class Hessian:
                 return cls(matrix, last_first.flip(0), lower.flip(0, 1), unit)
 
     def costs(self) -> Tensor:
-        """[in]: the cost of each column's squared error, once later columns make up for it."""
+        """The cost [in] of each column's squared error, after later columns compensate for it."""
         return self.root.diagonal().square()[self.order.argsort()]
 
     def regress(self, halves: Tensor) -> Tensor:
@@ -64,14 +66,14 @@ class Hessian:
 
         ``halves`` is EᵀX [2, out, in] for two halves of the tokens. Their difference is all
         noise, so each direction is shrunk by the share of it that is noise (James-Stein).
-        Without that, every layer would fit the accidents of the data, and add them to the stream.
+        Otherwise every layer would overfit the data, and add that error to the residual stream.
         """
         whitened = solve_triangular(
             self.root, divide(halves[..., self.order], self.unit).mT, upper=True
         )
         total, noise = whitened[0] + whitened[1], whitened[0] - whitened[1]
-        trust = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
-        change: Tensor = solve_triangular(self.root.T, total * trust[:, None], upper=False)
+        signal = (1 - noise.square().sum(1) / total.square().sum(1)).nan_to_num(0).clamp(0, 1)
+        change: Tensor = solve_triangular(self.root.T, total * signal[:, None], upper=False)
         return change[self.order.argsort()].T
 
 

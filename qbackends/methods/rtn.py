@@ -8,6 +8,21 @@ from ..errors import WeightError
 from ..scheme import Scheme
 from ..weight import QuantWeight, narrowed, row_blocks
 from . import grid
+from .base import Method, Statistics
+
+
+class Rounding(Method):
+    """Gives each weight the nearest value on a grid that spans its group."""
+
+    name = "rounding"
+
+    def quantize(
+        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
+    ) -> QuantWeight:
+        return quantize(weight, scheme)
+
+
+ROUNDING = Rounding()
 
 
 def check_float(weight: Tensor, what: str) -> None:
@@ -32,6 +47,7 @@ def check_float(weight: Tensor, what: str) -> None:
 @torch.no_grad()
 def quantize(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Round a finite float [out, in] matrix, a block of rows at a time."""
+    ROUNDING.check(scheme)
     rows, width = weight.shape
     packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
     scales = weight.new_empty(rows, scheme.groups(width), dtype=torch.float32)

@@ -44,7 +44,10 @@ def refuse_foreign(model: nn.Module, refusal: str) -> None:
 
 
 def targets(model: nn.Module) -> list[Target]:
-    """Each foreign layer, read once to be sure that it can be. The model is not changed."""
+    """Each foreign layer with its weight, which is read now so that a refusal changes nothing.
+
+    The weights wait on the CPU, since an accelerator may not have room for the model twice.
+    """
     modules = module_names(model)
     foreign = {module: names for module, names in modules.items() if is_foreign(module)}
     if not foreign:
@@ -59,7 +62,7 @@ def targets(model: nn.Module) -> list[Target]:
         weight = read(module, names[0])
         shape = (weight.in_features, weight.out_features)
         spec = LayerSpec(weight.scheme, *shape, weight.device, dtype)
-        found.append(Target(names, module, spec, module in outputs))
+        found.append(Target(names, module, spec, module in outputs, weight=weight.to("cpu")))
     return found
 
 
@@ -107,7 +110,7 @@ def _read(module: Any) -> QuantWeight:
         return awq.decode(tensors, Settings(values), width)
     if _from(module, "gptqmodel"):
         is_gptq = hasattr(module, "qzero_format")
-        values["checkpoint_format"] = "gptq" if is_gptq and _is_first_format(module) else "gptq_v2"
+        values["checkpoint_format"] = "gptq" if is_gptq and _is_gptq_v1(module) else "gptq_v2"
         values["meta"] = {"quantizer": ["gptqmodel"]}
         plain = is_gptq and kernel.startswith(_PLAIN_CLASSES) and not repacked
         plain &= module.qweight.dtype != torch.uint8 and not getattr(module, "planar", False)
@@ -118,8 +121,9 @@ def _read(module: Any) -> QuantWeight:
     return _measure(module, tensors, values, width)
 
 
-def _is_first_format(module: Any) -> bool:
-    """gptqmodel's label says 1 until it converts a layer, even one that came with true zeros."""
+def _is_gptq_v1(module: Any) -> bool:
+    """Whether a gptqmodel layer stores its zero points less one, as GPTQ's first format does."""
+    # qzero_format() says 1 until a layer is converted, even one that came with true zero points.
     if module.qzero_format() != 1:
         return False
     if (stored := getattr(module, "format", None)) is not None:
@@ -142,14 +146,14 @@ def _measure(
     columns = torch.arange(width, device=grid.device)
     inputs = columns if grid.perm is None else grid.perm
     codes = blank.new_empty(grid.out_features, width, dtype=torch.uint8)
-    # A large input keeps the bias, which is rounded with the product, from blurring the codes.
-    loud, quiet = 256, module.forward(scales.new_zeros(1, width)).float()
+    # A large input keeps the bias, which is rounded with the output, from blurring the codes.
+    gain, offset = 256, module.forward(scales.new_zeros(1, width)).float()
     for block in row_blocks(width, max(width, grid.out_features), grid.device):
-        probe = nn.functional.one_hot(inputs[block], width).to(scales.dtype) * loud
+        probe = nn.functional.one_hot(inputs[block], width).to(scales.dtype) * gain
         group = columns[block] // size
         scale = grid.scales[:, group].float()
-        steps = (module.forward(probe).float() - quiet).T / (
-            loud * scale.masked_fill(scale == 0, 1)
+        steps = (module.forward(probe).float() - offset).T / (
+            gain * scale.masked_fill(scale == 0, 1)
         )
         exact = steps + (1 << bits - 1 if grid.zeros is None else grid.zeros[:, group])
         codes[:, block] = exact.round().clamp(0, (1 << bits) - 1)

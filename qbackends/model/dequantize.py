@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import QuantWarning, UsageError
 from ..integrations import peft
+from ..integrations.pytorch import is_dtensor
 from ..nn import float_layers, lazy, sharded, ties, to_float
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
@@ -22,13 +23,14 @@ from ..nn.scaled import Scaled
 from ..process import complete
 from ..progress import track
 from ..selection import layer_name
-from . import adopt, swap
+from . import adopt
 from .mark import unmark
+from .plan import note_float
 
 M = TypeVar("M", bound=nn.Module)
 
 WAS_QUANTIZED = "_qbackends_was_quantized"
-"""Marks a float layer whose values were rounded, so that a save spares their originals."""
+"""The attribute of a dequantized layer that keeps ``save`` from overwriting its float source."""
 
 
 def dequantize(model: M) -> M:
@@ -98,7 +100,7 @@ def _join(module: Any, trainable: bool) -> bool:
 
 
 def _fold_scales(parent: nn.Module) -> list[str]:
-    """Move AWQ's activation scales into the next layer. Gives the children where it cannot."""
+    """Move AWQ's activation scales into the next layer. Returns the children that remain."""
     left = []
     for name, child in list(parent.named_children()):
         if isinstance(child, Scaled):
@@ -115,7 +117,7 @@ def _fold_scales(parent: nn.Module) -> list[str]:
 def _finish(model: nn.Module, is_plain: bool) -> None:
     fuse(model)
     for module in model.modules():
-        swap.keep_float(module, None)
+        note_float(module, None)
     if is_plain:
         unmark(model)
 
@@ -123,9 +125,7 @@ def _finish(model: nn.Module, is_plain: bool) -> None:
 def _check_resident(modules: dict[str, Any]) -> None:
     for name, module in modules.items():
         kernel = module.kernel if isinstance(module, Linear) else None
-        if isinstance(module, sharded.Sharded) or any(
-            map(sharded.is_distributed, module._parameters.values())
-        ):
+        if isinstance(module, sharded.Sharded) or any(map(is_dtensor, module._parameters.values())):
             state = "sharded"
         elif isinstance(kernel, Offloaded):
             state = "offloaded"

@@ -1,4 +1,4 @@
-"""Decide which layers of a model get which scheme. Nothing here changes the model."""
+"""Decide which layers of a model get which scheme, and why each of the others stays float."""
 
 from __future__ import annotations
 
@@ -12,15 +12,30 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from ..errors import QuantWarning, UsageError
+from ..integrations.accelerate import offloading_hook
+from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
+from ..methods import rtn
+from ..methods.base import Method
 from ..nn import float_layers, sharded
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
-from ..nn.offload import offloading_hook
 from ..scheme import Scheme
+from ..selection import layer_name
+from ..weight import QuantWeight
 
 SchemeRequest = Scheme | str | Callable[[str, nn.Module], Scheme | str | None] | None
 
+
+class _Default(str):
+    """A default argument that can be told from the same text, passed on purpose."""
+
+
+DEFAULT_HEAD = _Default("int8")
+
+FLOAT_REASON = "_qbackends_float_reason"
+"""The attribute of a module that says why it was left float."""
+NEW = "it is new: the checkpoint lacks it"
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
 _MAX_NORM = "it has a max_norm"
@@ -34,7 +49,7 @@ _DEFAULT_SKIPS = {
 
 @dataclass
 class Target:
-    """A float layer to quantize. Once it is installed, ``module`` is the new layer."""
+    """A layer to replace with a quantized one. Afterwards, ``module`` is the new layer."""
 
     names: list[str]
     """Every place where the module stands in the model."""
@@ -45,38 +60,106 @@ class Target:
     """The places of each embedding that shares this layer's weight."""
     sharers: list[str] = field(default_factory=list)
     """The names of the linear layers that have this same weight, its own among them."""
+    weight: QuantWeight | None = None
+    """The quantized weight, if it has been made and not yet installed."""
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def matrix(self) -> Tensor:
-        """The float weight as [out, in]."""
-        return float_layers.matrix(self.module)
+    @property
+    def layer(self) -> Linear:
+        """``module``, for a target that is already one of our layers."""
+        assert isinstance(self.module, Linear)
+        return self.module
 
-    def part(self) -> tuple[Tensor, Tensor] | None:
+    def matrix(self) -> Tensor:
+        """The float weight as [out, in]. It raises if there is a value that no scale can fit."""
+        matrix = float_layers.matrix(self.module)
+        rtn.check_float(matrix, f"The weight of {layer_name(self.name)}")
+        return matrix
+
+    def check(self, method: Method) -> None:
+        """Raise now if ``method`` could not quantize this layer."""
+        method.check(self.spec.scheme, layer_name(self.name))
+        self.matrix()
+
+    def take_weight(self, method: Method) -> QuantWeight:
+        """Hand over ``weight``, or make one by ``method`` if there is none."""
+        weight, self.weight = self.weight, None
+        return weight or method.quantize(float_layers.matrix(self.module), self.spec.scheme)
+
+    def shard(self) -> tuple[Tensor, Tensor] | None:
         """Under tensor parallelism, the rows and columns that this rank holds."""
         weight = self.module._parameters.get("weight")
-        return sharded.local_indices(weight) if sharded.is_distributed(weight) else None
+        return sharded.local_indices(weight) if is_dtensor(weight) else None
 
     def local_spec(self) -> LayerSpec:
         """The spec of what this process will run: the layer's, or that of its shard."""
-        if (part := self.part()) is None:
+        if (shard := self.shard()) is None:
             return self.spec
-        rows, columns = part
+        rows, columns = shard
         scheme = sharded.local_scheme(self.spec.scheme, self.spec.in_features, columns, self.name)
         return replace(self.spec, scheme=scheme, in_features=len(columns), out_features=len(rows))
 
 
 @dataclass
 class Plan:
-    """What ``apply`` will do."""
+    """The changes to make to ``model``. Making or editing a plan does not change the model."""
 
+    model: nn.Module
     targets: list[Target] = field(default_factory=list)
-    floats: list[tuple[nn.Module, str]] = field(default_factory=list)
-    """The modules that stay float, each with the reason."""
+    floats: dict[str, str] = field(default_factory=dict)
+    """The reason for each module that stays float, by name."""
     experts: list[tuple[list[str], Experts]] = field(default_factory=list)
-    """Stand-ins for 3-D experts, to put in place before any target inside them."""
+    """Each module of 3-D experts, by its names, and the stand-in that splits it into layers."""
+    moves: list[Target] = field(default_factory=list)
+    """Quantized layers whose backend is to be chosen again."""
+    float_heads: list[Target] = field(default_factory=list)
+    """Quantized heads that are to be dequantized."""
+
+    def leave_float(self, why: Callable[[Target], str | None]) -> None:
+        """Drop each target for which ``why`` gives a reason. Experts with no target stay whole."""
+        reasons = {target.name: reason for target in self.targets if (reason := why(target))}
+        self.floats |= reasons
+        self.targets = [target for target in self.targets if target.name not in reasons]
+        quantized = {target.module for target in self.targets}
+        for names, experts in list(self.experts):
+            if quantized.isdisjoint(experts.modules()):
+                layers = (name for name, _ in experts.named_modules(prefix=names[0]))
+                causes = [self.floats.pop(name) for name in layers if name in self.floats]
+                self.floats[names[0]] = causes[0]
+                self.experts.remove((names, experts))
+
+    def keep_earlier_floats(self, scheme: object, head: object, reason: str | None = None) -> None:
+        """Leave float what was left float before, unless ``scheme`` or ``head`` is given for it.
+
+        An earlier call has noted its reasons on the modules. A checkpoint or another library has
+        not, so ``reason``, if given, counts for every layer.
+        """
+        noted = {name: float_reason(module) for name, module in self.model.named_modules()}
+
+        def earlier(target: Target) -> str | None:
+            if (head is not DEFAULT_HEAD) if target.is_head else (scheme is not None):
+                return None
+            parts = target.name.split(".")
+            owners = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
+            return next(filter(None, map(noted.get, owners)), reason)
+
+        self.leave_float(earlier)
+
+
+def note_float(module: nn.Module, reason: str | None) -> None:
+    """Note why ``module`` stays float, for the report and for a later ``apply``. None forgets."""
+    if reason is None:
+        vars(module).pop(FLOAT_REASON, None)
+    else:
+        vars(module)[FLOAT_REASON] = reason
+
+
+def float_reason(module: nn.Module) -> str | None:
+    """The reason that ``note_float`` noted, if any."""
+    return vars(module).get(FLOAT_REASON)
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -117,7 +200,7 @@ def make_plan(
                 stacklevel=3,
             )
     skips = {**_DEFAULT_SKIPS, **{pattern: f"skip={pattern!r}" for pattern in patterns}}
-    routers = set(_gates(modules))
+    routers = set(_routers(modules))
 
     def skipped(module: nn.Module) -> str | None:
         if module in routers:
@@ -125,29 +208,30 @@ def make_plan(
         names = modules[module]
         return next((why for p, why in skips.items() if any(matches(p, n) for n in names)), None)
 
-    result, output_layers, tables = Plan(), find_heads(modules), _embeddings(modules)
+    plan = Plan(model, experts=stand_ins)
+    output_layers, tables = find_heads(modules), _embeddings(modules)
     by_weight: dict[tuple[int, bool], list[str]] = {}
     reason: str | None
     for module, names in modules.items():
         if is_experts(module) and _is_spread(module):
             reason = "its experts are offloaded or sharded; quantize the model before placing it"
-            result.floats.append((module, reason))
+            plan.floats[names[0]] = reason
         if not float_layers.is_linear(module) or isinstance(module, Linear | sharded.Sharded):
             continue
         if reason := skipped(module) or float_layers.obstacle(module):
-            result.floats.append((module, reason))
+            plan.floats[names[0]] = reason
             continue
         sharers = tables.get(id(module.weight), [])
         is_head = module in output_layers or bool(sharers)
         wanted = head if is_head else choose(names[0], module)
         if wanted is None:
             reason = "head=None" if is_head else "the scheme function gave None"
-            result.floats.append((module, reason))
+            plan.floats[names[0]] = reason
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
         for embedding in sharers:
             if reason := skipped(embedding) or (_MAX_NORM if embedding.max_norm else None):
-                result.floats.append((embedding, reason))
+                plan.floats[modules[embedding][0]] = reason
             else:
                 target.tied.append(modules[embedding])
         sharers[:] = [embedding for embedding in sharers if modules[embedding] not in target.tied]
@@ -155,21 +239,13 @@ def make_plan(
             (id(module.weight), float_layers.is_conv1d(module)), []
         )
         target.sharers.append(target.name)
-        result.targets.append(target)
-
-    quantized = {target.module for target in result.targets}
-    reasons = dict(result.floats)
-    for original, experts in stand_ins.items():
-        if any(child in quantized for child in experts.modules()):
-            result.experts.append((modules[original], experts))
-        else:
-            why = next(reasons[child] for child in experts.modules() if child in reasons)
-            result.floats.append((original, why))
-    return result
+        plan.targets.append(target)
+    plan.leave_float(lambda target: None)  # experts that were all skipped are not split
+    return plan
 
 
 def parse_head(word: str) -> Scheme | None:
-    """A command's ``--head``: a scheme, or "float"."""
+    """Read a command's ``--head``, which is a scheme or "float"."""
     if word.strip().lower() == "float":
         return None
     try:
@@ -213,26 +289,26 @@ def _patterns(skip: str | Iterable[str] | None) -> list[str]:
 
 def _with_experts_split(
     model: nn.Module,
-) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, Experts]]:
-    """The model's modules and names, with those that its experts would have once split."""
+) -> tuple[dict[nn.Module, list[str]], list[tuple[list[str], Experts]]]:
+    """The model's modules and names as they would be with its experts split, and the stand-ins."""
     modules: dict[nn.Module, list[str]] = {}
-    stand_ins: dict[nn.Module, Experts] = {}
+    stand_ins = []
     for module, names in module_names(model).items():
         modules.setdefault(module, names)
         if is_experts(module) and not _is_spread(module):
-            stand_ins[module] = Experts.split(module)
-            for child, inner in module_names(stand_ins[module]).items():
+            stand_ins.append((names, experts := Experts.split(module)))
+            for child, inner in module_names(experts).items():
                 if isinstance(child, nn.Linear):
                     modules[child] = [f"{outer}.{inner[0]}".lstrip(".") for outer in names]
     return modules, stand_ins
 
 
 def _is_spread(experts: nn.Module) -> bool:
-    return offloading_hook(experts) is not None or sharded.is_distributed(experts.down_proj)
+    return offloading_hook(experts) is not None or is_dtensor(experts.down_proj)
 
 
-def _gates(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """A ``gate`` beside experts is their router. Elsewhere it is an ordinary layer."""
+def _routers(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The routers. A ``gate`` is one if it stands beside experts, and an ordinary layer if not."""
     for module in modules:
         gate = module._modules.get("gate")
         if gate is not None and any("expert" in name for name in module._modules):

@@ -1,28 +1,121 @@
-"""What every way of quantizing a model does before its first new layer, and after its last."""
+"""The one loop that quantizes a model, behind ``apply``, ``load`` and ``from_pretrained``.
+
+Each caller makes a plan, whose targets know where their values are: in the model, in a checkpoint's
+files, or already quantized. The loop checks the plan, and then replaces one layer at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
+from .. import integrations
+from ..errors import UsageError
+from ..integrations import distributed
+from ..methods.base import Method
+from ..methods.gptq import GPTQ
+from ..methods.rtn import ROUNDING
 from ..nn.fusion import fuse
 from ..nn.linear import Linear
+from ..process import complete
 from ..progress import track
 from ..selection import Selector
+from . import swap
+from .dequantize import dequantize_layer, is_trainable
 from .mark import mark
-from .plan import Target, find_heads, module_names
+from .plan import Plan, Target, find_heads, module_names, note_float
 
 
-class _Default(str):
-    """A default argument that can be told from the same text, passed on purpose."""
+def method_for(data: Any) -> Method:
+    """The method that a ``calibration=`` argument asks for."""
+    return ROUNDING if data is None else GPTQ
 
 
-DEFAULT_HEAD = _Default("int8")
+def quantize(
+    plan: Plan,
+    method: Method,
+    selector: Selector,
+    data: Any = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    read_floats: Callable[[Collection[nn.Module]], None] = lambda but: None,
+    owns_config: bool = True,
+) -> None:
+    """Carry out ``plan`` on its model, in place.
+
+    Every check, trial and calibration comes before the first layer is replaced, so a refusal
+    changes nothing. After an interruption the model is usable, and a new plan covers what is left.
+
+    Args:
+        data: the calibration data, for a method that needs it. ``options`` go to ``calibrate``.
+        read_floats: for a skeleton, reads every tensor but the weights of the given modules. It is
+            called as late as possible, so that those tensors do not add to the peak of memory.
+        owns_config: False if the user made the model's config, which other models may then share.
+    """
+    model, pending = plan.model, [target for target in plan.targets if target.weight is None]
+    is_sharded = any(target.shard() is not None for target in plan.targets)
+    if is_sharded and method.needs_data:
+        raise UsageError(
+            "A tensor-parallel model cannot be calibrated. Calibrate and save the whole model "
+            "first, then shard it as you load it."
+        )
+    for target in pending:
+        target.check(method)
+    with distributed.together(is_sharded):
+        selectors = _choose_backends([*plan.targets, *plan.moves], selector)
+
+    # The split of the experts can be undone until the first layer is replaced.
+    unsplit = [(names, model.get_submodule(names[0])) for names, _ in plan.experts]
+
+    def commit() -> None:
+        unsplit.clear()
+        for name, reason in plan.floats.items():
+            note_float(model.get_submodule(name), reason)
+        plan.floats.clear()
+
+    def clean_up() -> None:
+        for names, original in unsplit:
+            swap.replace(model, names, original)
+        finish(model, owns_config)
+
+    try:
+        for names, experts in plan.experts:
+            swap.replace(model, names, experts)
+        if method.needs_data and pending:
+            from ..calibration import calibrate  # only calibration needs greenlet
+
+            read_floats({target.module for target in pending})
+            weights = calibrate(model, pending, method, data, **(options or {}))
+            for target in pending:
+                target.weight = weights.pop(target.name)
+        for target in track(plan.targets, "Quantizing"):
+            swap.install(model, target, target.take_weight(method), selectors[target.name])
+            complete(commit)
+        for target in plan.moves:
+            target.layer._reselect(selectors[target.name])
+        for target in plan.float_heads:
+            dequantize_layer(target.layer, is_trainable(model))
+            note_float(target.module, "head=None")
+        complete(commit)
+        read_floats(())
+    finally:
+        complete(clean_up)
 
 
-def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, Selector]:
-    """Run the trials for every target, or raise. Gives the selector for each, by name."""
+def finish(model: nn.Module, owns_config: bool = True) -> None:
+    """Fuse ``model``, and tell transformers that it is quantized. It is safe to repeat."""
+    for head in find_heads(module_names(model)):
+        if isinstance(head, Linear):
+            head._is_head = True
+    fuse(model)
+    mark(model, owns_config)
+    integrations.register(model)
+
+
+def _choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, Selector]:
+    """Run the trials for every target, or raise. Returns the selector for each, by name."""
     selectors = {}
     for target in track(targets, "Trying backends"):
         spec = target.local_spec()
@@ -30,12 +123,3 @@ def choose_backends(targets: Iterable[Target], selector: Selector) -> dict[str, 
         chosen.choose(spec, target.name)
         selectors[target.name] = chosen
     return selectors
-
-
-def finish(model: nn.Module, owns_config: bool = True) -> None:
-    """Fuse ``model``, and note what other libraries need to know of it."""
-    for head in find_heads(module_names(model)):
-        if isinstance(head, Linear):
-            head._is_head = True
-    fuse(model)
-    mark(model, owns_config)

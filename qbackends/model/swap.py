@@ -6,21 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..integrations import peft
+from ..integrations import accelerate, peft
 from ..nn import float_layers, sharded, ties
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
-from ..nn.offload import offloading_hook
 from ..process import complete
 from ..selection import Selector
 from ..weight import QuantWeight
 from . import adopt
-from .plan import Target
+from .plan import FLOAT_REASON, Target, note_float
+from .plan import float_reason as float_reason
 
-_REASON = "_qbackends_float_reason"
 _NOT_INHERITED = {
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
-    *("in_features", "out_features", "forward", "_old_forward", "_hf_hook", _REASON),
+    *("in_features", "out_features", *accelerate.HOOK_ATTRIBUTES, FLOAT_REASON),
 }
 
 
@@ -32,7 +31,7 @@ def replace(model: nn.Module, names: Iterable[str], new: nn.Module) -> nn.Module
             return model
         path, _, attribute = name.rpartition(".")
         parent = model.get_submodule(path)
-        _move_accelerate_hook(parent._modules.get(attribute), new)
+        accelerate.move_hook(parent._modules.get(attribute), new)
         parent._modules[attribute] = new
         if attribute == "base_layer":
             peft.set_transposed(parent, False)
@@ -56,11 +55,12 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
     new.train(old.training)
 
 
-def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Selector) -> Linear:
+def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Selector) -> None:
     """Replace ``target`` with a layer that holds ``weight``, and let go of the float one."""
     spec, old = target.spec, target.module
-    if (part := target.part()) is not None:
-        return _install_shard(model, target, weight, part, selector)
+    if (part := target.shard()) is not None:
+        _install_shard(model, target, weight, part, selector)
+        return
     layer = Linear(
         weight.to(spec.device),
         float_layers.bias(old),
@@ -70,17 +70,15 @@ def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Sel
     )
     inherit(layer, old)
 
-    def put_in_place() -> Linear:
-        placed: Any = replace(model, target.names, layer)
-        target.module = placed
+    def put_in_place() -> None:
+        target.module = replace(model, target.names, layer)
         for names in target.tied:
-            tie(model, names, placed)
+            tie(model, names, target.layer)
         ties.share(
             m for name in target.sharers if isinstance(m := model.get_submodule(name), Linear)
         )
-        return placed  # type: ignore[no-any-return]
 
-    return complete(put_in_place)
+    complete(put_in_place)
 
 
 def _install_shard(
@@ -89,7 +87,7 @@ def _install_shard(
     weight: QuantWeight,
     part: tuple[torch.Tensor, torch.Tensor],
     selector: Selector,
-) -> Linear:
+) -> None:
     piece = sharded.cut(weight, *part, target.name).to(target.spec.device)
     shard = Linear(piece, backend=selector, dtype=target.spec.dtype, name=target.name)
     sharded.Sharded.convert(target.module, shard)
@@ -101,39 +99,10 @@ def _install_shard(
         local = embedding.weight.detach().to_local()
         for block, values in weight.select(rows).blocks():
             local[block] = values.dequantize()[:, columns]
-        keep_float(embedding, "tensor parallelism needs its shard in float")
-    return shard
+        note_float(embedding, "tensor parallelism needs its shard in float")
 
 
 def tie(model: nn.Module, names: list[str], head: Linear) -> None:
     """Make the embedding at ``names`` read its rows from ``head``."""
     old = model.get_submodule(names[0])
     replace(model, names, old if isinstance(old, Embedding) else Embedding.tie(old, head))
-
-
-def keep_float(module: nn.Module, reason: str | None) -> None:
-    """Note why ``module`` stays float, for the report and for a later ``apply``. None forgets."""
-    if reason is None:
-        vars(module).pop(_REASON, None)
-    else:
-        vars(module)[_REASON] = reason
-
-
-def float_reason(module: nn.Module) -> str | None:
-    """What ``keep_float`` noted."""
-    return vars(module).get(_REASON)
-
-
-def _move_accelerate_hook(old: Any, new: nn.Module) -> None:
-    hook = vars(old).get("_hf_hook") if old is not None else None
-    if hook is not None and "_hf_hook" not in vars(new):
-        from accelerate.hooks import add_hook_to_module
-
-        # An offloading hook notes where each tensor was, to put it back there when it is removed.
-        # Attached a second time, it would note that they were on the meta device.
-        offloading = offloading_hook(old)
-        homes = getattr(offloading, "original_devices", {})
-        add_hook_to_module(new, hook)
-        if homes:
-            kept = offloading.original_devices
-            kept.update({name: homes[name] for name in kept.keys() & homes.keys()})

@@ -11,19 +11,15 @@ import torch
 import qbackends
 from qbackends import CheckpointError, UsageError
 from qbackends.calibration import blocks, calibrate
+from qbackends.checkpoints.load import _Stored
 from qbackends.methods import gptq
-from qbackends.model import plan as planning
+from qbackends.model.plan import make_plan
 
 
-def solve(model, data, scheme="int4-g32", **options):
+def solve(model, data, scheme="int4-g32", method=gptq.GPTQ, **options):
     """Each layer's dequantized result, with the model left float."""
-    found = {}
-
-    def keep(target, weight):
-        found[target.name] = weight.dequantize()
-
-    calibrate(model, planning.plan(model, scheme).targets, data, keep, **options)
-    return found
+    weights = calibrate(model, make_plan(model, scheme).targets, method, data, **options)
+    return {name: weight.dequantize() for name, weight in weights.items()}
 
 
 def equal(first, second):
@@ -39,7 +35,7 @@ def test_load_gives_what_apply_gives(tiny, tokens, same_weights, tmp_path, famil
 
 
 def test_load_holds_one_float_block_at_a_time(folder, tokens, monkeypatch):
-    alive, most, read = [], [], blocks.read
+    alive, most, read = [], [], _Stored.matrix
 
     def tracked(target):
         matrix = read(target)
@@ -47,7 +43,7 @@ def test_load_holds_one_float_block_at_a_time(folder, tokens, monkeypatch):
         most.append(sum(storage() is not None for storage in alive))
         return matrix
 
-    monkeypatch.setattr(blocks, "read", tracked)
+    monkeypatch.setattr(_Stored, "matrix", tracked)
     qbackends.load(folder, scheme="int4", calibration=tokens(4), backend="reference")
     assert len(alive) == 3 * 7 + 1
     assert max(most) == 7
@@ -109,6 +105,22 @@ def test_stale_or_damaged_work_is_not_reused(tiny, tokens, tmp_path, change):
     assert equal(solve(model, data, scheme, resume=tmp_path), solve(model, data, scheme))
 
 
+def test_another_method_does_not_resume_from_the_journal(tiny, tokens, tmp_path, solved):
+    class Halved(gptq.Gptq):
+        name = "halved"
+
+        def quantize(self, weight, scheme, statistics=None):
+            return super().quantize(weight / 2, scheme, statistics)
+
+    model = tiny(num_hidden_layers=1)
+    first = solve(model, tokens(4), resume=tmp_path)
+    halved = solve(model, tokens(4), method=Halved(), resume=tmp_path)
+    assert len(solved) == 2 * len(first)
+    assert not any(torch.equal(first[name], halved[name]) for name in first)
+    assert equal(solve(model, tokens(4), method=Halved(), resume=tmp_path), halved)
+    assert len(solved) == 2 * len(first)
+
+
 def test_bad_options_are_refused_at_the_start(tiny, tokens, tmp_path, solved):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match="cannot be kept"):
@@ -136,7 +148,7 @@ WORKER = """
     torch.manual_seed(0)
     x = torch.randn(6, 50, 32) @ torch.randn(32, 32)
     sums, collect = {}, statistics.collect
-    statistics.collect = lambda *a: sums.setdefault(a[0], collect(*a))
+    statistics.collect = lambda *a: sums.setdefault(a[0].name, collect(*a))
 
     def run(data):
         torch.manual_seed(1)
@@ -148,7 +160,7 @@ WORKER = """
         except qbackends.CalibrationError as error:
             return str(error)
         handle.remove()
-        return {"rows": sum(rows), "hessian": sums["0"].product, "output": model(x)}
+        return {"rows": sum(rows), "hessian": sums["0"].gram, "output": model(x)}
 
     results = {"alone": run(list(x))}
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)

@@ -12,8 +12,9 @@ from qbackends import CalibrationError, QuantWarning
 from qbackends.calibration import statistics
 from qbackends.calibration.data import batches, sources
 from qbackends.calibration.journal import Journal
-from qbackends.calibration.sequential import Walk
-from qbackends.model import plan as planning
+from qbackends.calibration.sequential import Scheduler
+from qbackends.methods.gptq import GPTQ
+from qbackends.model.plan import make_plan
 
 
 def quantize(model, calibration=None, scheme="int3-g32", **options):
@@ -51,18 +52,18 @@ def test_any_architecture_beats_rounding_on_fresh_data(tiny, tokens, family):
         ("bert", set()),
     ],
 )
-def test_watching_finds_the_layers_that_write_to_the_residual_stream(tiny, tokens, family, writers):
+def test_probing_finds_the_layers_that_write_to_the_residual_stream(tiny, tokens, family, writers):
     model = tiny(family, num_hidden_layers=2)
-    walk = Walk(model, planning.plan(model, "int8").targets, Journal(None, ()), None)
+    scheduler = Scheduler(model, make_plan(model, "int8").targets, GPTQ, Journal(None, ()), None)
     found = batches.join(sources.samples(model, tokens(4), None, None, None))
-    with torch.no_grad(), walk.running(found, torch.device("cpu")) as steps:
+    with torch.no_grad(), scheduler.running(found, torch.device("cpu")) as steps:
         list(steps)
-    assert list(walk.writers.values()) == [writers]
+    assert list(scheduler.residual_layers.values()) == [writers]
 
 
 def test_layers_that_share_an_input_share_a_hessian(tiny, tokens, monkeypatch):
     summed, collect = [], statistics.collect
-    monkeypatch.setattr(statistics, "collect", lambda *a: summed.append(a[0]) or collect(*a))
+    monkeypatch.setattr(statistics, "collect", lambda *a: summed.append(a[0].name) or collect(*a))
     quantize(tiny(num_hidden_layers=1), tokens(4))
     names = [name.split(".")[-1] for name in summed]
     assert names == ["q_proj", "o_proj", "gate_proj", "down_proj", "lm_head"]
@@ -83,12 +84,12 @@ class Backwards(nn.Module):
 
 def test_order_and_inputs_come_from_the_forward_pass(monkeypatch):
     seen, collect = {}, statistics.collect
-    monkeypatch.setattr(statistics, "collect", lambda *a: seen.setdefault(a[0], collect(*a)))
+    monkeypatch.setattr(statistics, "collect", lambda *a: seen.setdefault(a[0].name, collect(*a)))
     x = torch.randn(300, 32)
     before = x.clone()
     quantize(Backwards(), [x])
     assert list(seen) == ["first", "second", "last"]
-    assert seen["second"].product[0, 0] > 1000 * seen["first"].product[0, 0]
+    assert seen["second"].gram[0, 0] > 1000 * seen["first"].gram[0, 0]
     assert torch.equal(x, before)
 
 

@@ -167,7 +167,8 @@ def test_a_second_call_finishes_from_every_line(name):
     needs_transformers_5()
     quantized = qbackends.load(RELEASED / "folders" / name, backend="reference")
     whole, expected = qbackends.dequantize(copy.deepcopy(quantized)), logits(quantized, IDS)
-    files = ("qbackends/dequantization", "qbackends/marking", "qbackends/nn/conversion")
+    names = ("model/dequantize", "model/mark", "integrations/pretrained", "nn/to_float")
+    files = tuple(f"qbackends/{name}" for name in names)
     for line in itertools.count():
         model = copy.deepcopy(quantized)
         if not interrupted(line, lambda model=model: qbackends.dequantize(model), files):

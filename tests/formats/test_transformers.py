@@ -51,6 +51,46 @@ def test_from_pretrained_keeps_its_options(saved):
     assert copy.deepcopy(loaded).model.layers[0].mlp.up_proj.scheme.bits == 4
 
 
+@pytest.mark.parametrize("device_map", [None, "auto"])
+@pytest.mark.parametrize("is_float", [False, True])
+def test_from_pretrained_builds_the_model_once(tiny, tmp_path, monkeypatch, is_float, device_map):
+    model = tiny() if is_float else qbackends.apply(tiny())
+    model.save_pretrained(tmp_path)
+    built, build = [], type(model).__init__
+
+    def counted(self, config):
+        build(self, config)
+        built.append(self.model.layers[0])
+
+    monkeypatch.setattr(type(model), "__init__", counted)
+    options = {"quantization_config": QuantConfig()} if is_float else {}
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map, **options)
+    assert built == [loaded.model.layers[0]]
+    assert isinstance(built[0].mlp.up_proj, qbackends.Linear)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_from_pretrained_leaves_no_trace_of_hiding_the_skeleton(tiny, tmp_path, family):
+    model = qbackends.apply(tiny(family))
+    model.save_pretrained(tmp_path)
+    ours, theirs = qbackends.load(tmp_path), type(model).from_pretrained(tmp_path)
+    assert theirs.state_dict().keys() == ours.state_dict().keys()
+    assert not any(tensor.is_meta for tensor in (*theirs.parameters(), *theirs.buffers()))
+    assert [m.training for m in theirs.modules()] == [m.training for m in ours.modules()]
+    assert "_resolve_parallel_plans" not in vars(theirs)
+    for name in ("all_tied_weights_keys", "_keys_to_ignore_on_load_missing", "_no_split_modules"):
+        assert getattr(theirs, name) == getattr(ours, name)
+
+
+def test_from_pretrained_honours_the_arguments_of_the_model(tiny, tmp_path):
+    model = qbackends.apply(transformers.BertModel(tiny("bert").config).eval())
+    model.save_pretrained(tmp_path)
+    loaded = transformers.BertModel.from_pretrained(tmp_path, add_pooling_layer=False)
+    ids = torch.arange(3, 9)[None]
+    assert loaded.pooler is None
+    assert torch.equal(loaded(ids).last_hidden_state, model(ids).last_hidden_state)
+
+
 def test_from_pretrained_refuses_a_missing_tensor(saved):
     _, folder = saved("qbackends")
     folder.change({"model.layers.1.mlp.up_proj.scales": None})
