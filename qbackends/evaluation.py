@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .calibration import streams
 from .calibration.data import sources as reading
 from .calibration.run import evaluating
 from .errors import CalibrationError, UsageError, describe
+from .integrations.pytorch import tree_map_only
 from .nn.linear import Linear
 from .progress import track
 from .weight import row_blocks
@@ -26,8 +26,11 @@ _LAYER_TOKENS = 2048  # enough to rank layers, which costs a third forward pass
 
 @dataclass(frozen=True)
 class LayerLoss:
-    """A layer's own error on the float model's inputs: the root mean square, over tokens, of the
-    error's length relative to the float output's."""
+    """The error that one quantized layer makes on the float model's inputs.
+
+    For each token, the norm of the error is divided by that of the float output. ``error`` is the
+    root mean square of those ratios.
+    """
 
     name: str
     scheme: str
@@ -36,12 +39,12 @@ class LayerLoss:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Means over every token that has one before it in its window.
+    """A model's scores, averaged over every token but the first of each window.
 
     Attributes:
-        kl: the divergence of the model from the reference, in nats a token.
+        kl: the divergence of the model from the reference, in nats per token.
         agreement: the share of tokens for which both models' first choice is the same.
-        layers: those that lose most come first.
+        layers: the error of each layer, largest first.
     """
 
     tokens: int
@@ -102,15 +105,15 @@ def evaluate(
                     exact = _logits(reference, window).to(logits.device)
             sums += _score(logits, exact, window[0, 1:].to(logits.device))
             tokens += len(logits)
-    surprise, float_surprise, kl, agreement = sums / tokens
+    loss, float_loss, kl, agreement = sums / tokens
     if reference is None:
-        return Evaluation(tokens, float(surprise.exp()))
-    ours, theirs = float(surprise.exp()), float(float_surprise.exp())
+        return Evaluation(tokens, float(loss.exp()))
+    ours, theirs = float(loss.exp()), float(float_loss.exp())
     return Evaluation(tokens, ours, theirs, float(kl), float(agreement), losses.ranked())
 
 
 def _logits(model: Any, window: Tensor) -> Tensor:
-    """[length - 1, vocabulary]: the predictions that the window itself can score."""
+    """The logits [length - 1, vocabulary] for the tokens whose successor is in the window."""
     try:
         logits: Tensor = model(input_ids=window.to(model.device), use_cache=False).logits
     except RuntimeError as error:
@@ -124,7 +127,7 @@ def _logits(model: Any, window: Tensor) -> Tensor:
 
 
 def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
-    """The sums of the model's surprise, the reference's surprise, KL, and agreement."""
+    """The sums of the model's loss, the reference's loss, KL, and agreement."""
     if exact is not None and exact.shape != logits.shape:
         raise UsageError(
             f"The model has a vocabulary of {logits.shape[1]} and the reference one of "

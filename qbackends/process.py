@@ -1,4 +1,4 @@
-"""Staying sound when the process is interrupted, forks, or starts a worker."""
+"""Helpers that keep state valid when the process is interrupted, forks, or starts a worker."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def complete(step: Callable[[], T]) -> T:
 
 
 def fork_safe(lock: T) -> T:
-    """``lock``, made free in a forked child, which lacks the thread that may have held it."""
+    """``lock``, released in a forked child, which lacks the thread that may have held it."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class _Bar(tqdm):
-    """Shares no lock with other libraries' bars and starts no thread, so that a fork is safe."""
+    """A bar that shares no lock with other bars and starts no thread, so that a fork is safe."""
 
     monitor_interval = 0
     _instances: ClassVar[WeakSet[Any]] = WeakSet()

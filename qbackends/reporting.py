@@ -1,4 +1,4 @@
-"""``report``: what is quantized, what serves it, and what stayed float."""
+"""A report of which layers are quantized, on which backends, and why others are float."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from .errors import UsageError
+from .integrations.pytorch import is_dtensor
 from .model import swap
 from .nn import float_layers
 from .nn.embedding import Embedding
 from .nn.linear import Linear
 from .nn.offload import Offloaded
-from .nn.sharded import Sharded, is_distributed
+from .nn.sharded import Sharded
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A model's layers. ``nbytes`` is its tensors' size, and ``float_nbytes`` that in float."""
+    """A model's layers. ``nbytes`` is its size in memory, and ``float_nbytes`` its float size."""
 
     layers: tuple[LayerReport, ...]
     nbytes: int
@@ -97,7 +98,7 @@ def report(model: nn.Module) -> Report:
 
 def _held(tensor: Any) -> int:
     """The bytes that this process holds: none if it is offloaded, a part if it is sharded."""
-    local = tensor.to_local() if is_distributed(tensor) else tensor
+    local = tensor.to_local() if is_dtensor(tensor) else tensor
     return 0 if local.is_meta else int(local.nbytes)
 
 

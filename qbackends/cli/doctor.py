@@ -1,4 +1,4 @@
-"""``qbackends doctor``."""
+"""The command ``qbackends doctor``, which shows what each backend can do on this machine."""
 
 import json
 import sys

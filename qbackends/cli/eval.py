@@ -1,4 +1,4 @@
-"""``qbackends eval``."""
+"""The command ``qbackends eval``, which scores a model on a text."""
 
 import json
 import math

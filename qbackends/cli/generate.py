@@ -1,4 +1,4 @@
-"""``qbackends generate``."""
+"""The command ``qbackends generate``, which streams a model's answer to one prompt."""
 
 import itertools
 import os

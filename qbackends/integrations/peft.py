@@ -1,7 +1,7 @@
-"""What PEFT assumes of a model's parameters, and a quantized weight is not one.
+"""Support for PEFT, which assumes that every weight is a parameter. A quantized one is not.
 
 PEFT offers no hook at these points, so they are recognized by the caller or by a name. Nothing
-here imports PEFT, and tests/models/test_fine_tuning.py fails if its behaviour moves.
+here imports PEFT, and tests/models/test_fine_tuning.py fails if its behaviour changes.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ D = TypeVar("D", bound="Derived")
 
 
 class Derived(nn.Module):
-    """A mix-in: ``derive`` makes an instance of both it and another module's class."""
+    """The base of mix-ins whose instances also have the class of the module they replace."""
 
     _origin: tuple[type[Derived], type[nn.Module]]
 
@@ -45,5 +45,5 @@ def _combined(mixin: type, original: type) -> type:
 
 
 def _blank(mixin: type, original: type) -> Any:
-    """Pickles name this function, so it keeps its name and place."""
+    """An empty instance of both classes. Pickles name this function, so it must stay here."""
     return object.__new__(_combined(mixin, original))

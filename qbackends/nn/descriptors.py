@@ -1,7 +1,7 @@
-"""Take a kernel apart into its tensors and a *layout*, a string that says the rest.
+"""Take a kernel apart into its tensors and a *descriptor*, a string that says the rest.
 
-A kernel whose other attributes are plain data gets a layout that works in any process that has
-the plugin. Any other gets a ticket for the live object, which works in this process only.
+A kernel whose other attributes are plain data gets a descriptor that works in any process that
+has the plugin. Any other gets a ticket for the live object, which works only in this process.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ _MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
 _live: WeakValueDictionary[str, QuantLinear] = WeakValueDictionary()
 
 
-def layout_of(kernel: QuantLinear) -> str:
-    """All of ``kernel`` but its buffers."""
+def descriptor_of(kernel: QuantLinear) -> str:
+    """A string that describes all of ``kernel`` but its buffers."""
     label = registry.label(type(kernel))
     if not kernel._modules and registry.is_installed(type(kernel)):
         buffers = {name: tensor is not None for name, tensor in kernel._buffers.items()}
@@ -42,31 +42,31 @@ def layout_of(kernel: QuantLinear) -> str:
     return ticket
 
 
-def is_portable(layout: str) -> bool:
-    """Whether ``layout`` means anything to another process."""
-    return not layout.startswith(_TICKET)
+def is_portable(descriptor: str) -> bool:
+    """Whether ``descriptor`` means anything to another process."""
+    return not descriptor.startswith(_TICKET)
 
 
 def tensors_of(kernel: QuantLinear) -> list[Tensor]:
-    """The tensors that go with ``layout_of(kernel)``."""
+    """The tensors that go with ``descriptor_of(kernel)``."""
     return [tensor for tensor in kernel._buffers.values() if tensor is not None]
 
 
-def spec_of(layout: str) -> LayerSpec:
-    return _template(layout).spec
+def spec_of(descriptor: str) -> LayerSpec:
+    return _template(descriptor).spec
 
 
-def restore(layout: str, tensors: Sequence[Tensor]) -> QuantLinear:
-    """A kernel round the given tensors, without packing or copying them."""
-    template, supply = _template(layout), iter(tensors)
+def restore(descriptor: str, tensors: Sequence[Tensor]) -> QuantLinear:
+    """A kernel around the given tensors, without packing or copying them."""
+    template, supply = _template(descriptor), iter(tensors)
     kernel = object.__new__(type(template))
     buffers = {k: None if t is None else next(supply) for k, t in template._buffers.items()}
     vars(kernel).update(vars(template), _buffers=buffers)
     return kernel
 
 
-def _template(layout: str) -> QuantLinear:
-    kernel = _parse(layout) if is_portable(layout) else _live.get(layout)
+def _template(descriptor: str) -> QuantLinear:
+    kernel = _parse(descriptor) if is_portable(descriptor) else _live.get(descriptor)
     if kernel is None:
         raise BackendError(
             "This program was traced with a kernel that no longer exists, and that is not an "
@@ -76,10 +76,10 @@ def _template(layout: str) -> QuantLinear:
 
 
 @cache
-def _parse(layout: str) -> QuantLinear:
-    version, label, buffers, plain = json.loads(layout)
+def _parse(descriptor: str) -> QuantLinear:
+    version, label, buffers, plain = json.loads(descriptor)
     if version != VERSION:
-        raise BackendError(f"This program has layout version {version}. Upgrade qbackends.")
+        raise BackendError(f"This program has format version {version}. Upgrade qbackends.")
     kernel = object.__new__(registry.find(label))
     torch.nn.Module.__init__(kernel)
     vars(kernel).update(_decode(plain))
@@ -119,7 +119,7 @@ def _decode(item: Any) -> Any:
             return torch.device(body)
         case "dtype" if isinstance(dtype := getattr(torch, body), torch.dtype):
             return dtype
-    # A layout may come from a file, so it imports nothing and calls no constructor.
+    # A descriptor may come from a file, so it imports nothing and calls no constructor.
     module, _, name = kind.partition(":")
     cls: Any = reduce(
         lambda o, part: getattr(o, part, None), name.split("."), sys.modules.get(module)

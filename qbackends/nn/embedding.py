@@ -16,7 +16,7 @@ from .linear import Linear
 
 
 class Embedding(Derived):
-    """Mixed into an ``nn.Embedding`` or a subclass, whose own forward then reads the head's table.
+    """An embedding with no table of its own, mixed into the class of the one that it replaces.
 
     The head is not a child module, so that it has one place and one name in the model.
     """
@@ -91,8 +91,7 @@ class Embedding(Derived):
         if table is None:
             missing_keys.append(prefix + "weight")
         elif table.is_floating_point() or prefix + "packed" in state_dict:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            self.head._load_weight(state_dict, prefix, assign)
+            state.load(self.head, state_dict, prefix, local_metadata)
         others = state.without_weight(state_dict, prefix)
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
 

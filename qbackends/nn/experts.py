@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import WeightError
+from ..integrations.layers import apply_gate, apply_post_norm
 from . import state, to_float
 from .derived import Derived
 
@@ -30,7 +31,7 @@ _BATCHED = Arrangement(has_gate=True, has_bias=False, is_transposed=True, is_con
 
 
 def arrangement(module: Any) -> Arrangement:
-    """That of a module for which ``is_experts`` holds, or of its stand-in."""
+    """How a float or quantized experts module arranges its weights."""
     if not _has_interface(module):
         return _BATCHED
     return Arrangement(*(bool(getattr(module, flag)) for flag in Arrangement._fields))
@@ -52,7 +53,7 @@ def _has_interface(module: nn.Module) -> bool:
 
 
 class Experts(Derived):
-    """Mixed into a transformers experts class, whose gate and norm it keeps.
+    """Experts as linear layers, mixed into a transformers class whose gate and norm it keeps.
 
     Expert ``i`` is the child ``str(i)``. That holds ``down_proj`` and one of: ``gate_up_proj``;
     ``gate_proj`` and ``up_proj``; or, with no gate, ``up_proj``.
@@ -118,12 +119,12 @@ class Experts(Derived):
         super()._load_from_state_dict(others, prefix, *rest)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[tokens, hidden], and each token's experts and their weights, both [tokens, k]."""
+        """Run [tokens, hidden] through each token's experts. The other two are [tokens, k]."""
         wide = torch.promote_types(hidden_states.dtype, torch.float32)
         if torch.compiler.is_compiling() or not top_k_index.numel():
             return self._traceable(hidden_states, top_k_index, top_k_weights.to(wide))
         count, k = top_k_index.shape
-        if count == 1:  # a decoding step has nothing to sort
+        if count == 1:  # a decode step has nothing to sort
             y = self._each(top_k_index[0], [hidden_states] * k)
         else:
             experts, order = top_k_index.flatten().sort(stable=True)
@@ -141,7 +142,7 @@ class Experts(Derived):
         return torch.cat(results)
 
     def _traceable(self, hidden_states: Tensor, top_k_index: Tensor, weights: Tensor) -> Tensor:
-        """Visits every expert, so that the graph does not depend on the routing."""
+        """The forward for a tracer. Every expert runs, so routing cannot change the graph."""
         total = torch.zeros_like(hidden_states, dtype=weights.dtype)
         for index in range(self._count):
             tokens, slots = torch.where(top_k_index == index)
@@ -154,19 +155,16 @@ class Experts(Derived):
         if not self.has_gate:
             hidden = self.act_fn(layers["up_proj"](x))
         elif "gate_up_proj" in layers:
-            hidden = self._apply_gate(layers["gate_up_proj"](x))
+            hidden = apply_gate(self, layers["gate_up_proj"](x))
         else:
             halves = (layers["gate_proj"](x), layers["up_proj"](x))
             joined = torch.stack(halves, dim=1 if self.is_concatenated else 2)
-            hidden = self._apply_gate(joined.flatten(1))
-        y: Tensor = layers["down_proj"](hidden)
-        if getattr(self, "has_post_expert_norm", False):
-            y = self._apply_post_expert_norm(y, torch.full((y.shape[0],), index, device=y.device))
-        return y
+            hidden = apply_gate(self, joined.flatten(1))
+        return apply_post_norm(self, layers["down_proj"](hidden), index)
 
 
 class _Batched(Experts):
-    """For experts outside the interface, whose own forward multiplies by [experts, in, out]."""
+    """Experts without transformers' interface, whose own forward multiplies by 3-D weights."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return super(Experts, self).forward(*args, **kwargs)
@@ -188,7 +186,7 @@ class _Batched(Experts):
 
 
 class _Stack:
-    """Stands for [experts, in, out]. ``bmm`` runs each expert's layers; the rest dequantizes."""
+    """A stand-in for [experts, in, out]. ``bmm`` runs the layers; other uses dequantize."""
 
     def __init__(self, experts: list[list[nn.Linear]]) -> None:
         self.experts = experts

@@ -15,9 +15,17 @@ from ..scheme import Scheme
 _PLAIN_OPERATIONS = {"linear", "matmul", "__matmul__", "add", "__add__", "t", "__get__"}
 
 
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether a linear layer's float weight is [in, out].
+
+    That is so for a ``Conv1D``, and for the quantized layer that replaced one and kept its ``nf``.
+    """
+    return "nf" in vars(layer)
+
+
 def is_conv1d(module: nn.Module) -> bool:
-    """transformers' ``Conv1D``: a linear layer that stores its weight as [in, out]."""
-    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
+    """Whether ``module`` is a float ``Conv1D``, which is transformers' linear layer for GPT-2."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and is_transposed(module)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -25,7 +33,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def matrix(module: Any) -> Tensor:
-    """The weight as [out, in]: no copy, unless it is offloaded or spread over ranks."""
+    """The weight as [out, in]. It is a view, unless it is offloaded or spread over ranks."""
     weight: Tensor = module.weight.detach()
     if weight.is_meta and (hook := offloading_hook(module)) is not None:
         weight = fetch_weight(hook, weight.dtype)
@@ -83,10 +91,10 @@ class _Recorder(TorchFunctionMode):
 
 
 def _acts_plain(module: nn.Module) -> bool:
-    """Whether a subclass's own forward, like Falcon's, only spells out the usual product.
+    """Whether a subclass's own forward, like Falcon's, only spells out the usual matmul.
 
     It runs on a stand-in with small tensors. Matching values are not enough, since a clamp or a
-    dropout may do nothing today, so the operations must be those of a product too.
+    dropout may do nothing today, so the operations must be those of a matmul too.
     """
     forward = type(module).forward
     if len(inspect.signature(forward).parameters) != 2:

@@ -1,38 +1,15 @@
-"""Projections that were quantized apart, where the model has one layer."""
+"""A fused projection, such as qkv, whose parts were quantized separately and cannot be merged."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..weight import QuantWeight, narrowed
 from . import state, to_float
-
-
-def concatenate(weights: Sequence[QuantWeight]) -> QuantWeight | None:
-    """The weights as one, joined along ``out``; None if their schemes or permutations differ."""
-    first, *rest = weights
-    if not rest:
-        return first
-    if not all(_alike(first, other) for other in rest):
-        return None
-    tensors = {
-        name: torch.cat([getattr(weight, name) for weight in weights])
-        for name in first.tensors().keys() - {"perm"}
-    }
-    return replace(first, **tensors | {"scales": narrowed(tensors["scales"])})  # type: ignore[arg-type]
-
-
-def _alike(one: QuantWeight, other: QuantWeight) -> bool:
-    if (one.scheme, one.in_features) != (other.scheme, other.in_features):
-        return False
-    if one.perm is None or other.perm is None:
-        return one.perm is other.perm
-    return torch.equal(one.perm, other.perm)
+from .slicing import concatenate as concatenate
 
 
 class Joined(nn.ModuleList):

@@ -32,7 +32,7 @@ class Owner(Protocol):
     @property
     def spec(self) -> LayerSpec: ...
     def _values(self, dtype: torch.dtype) -> Tensor: ...
-    def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor: ...
+    def _checked_forward(self, input: Tensor, bias: Tensor | None) -> Tensor: ...
     def _embed(self, ids: Tensor) -> Tensor: ...
     def _write(self, values: Tensor) -> None: ...
     def _snapshot(self) -> Owner: ...
@@ -40,7 +40,7 @@ class Owner(Protocol):
 
 @dataclass
 class _Storage:
-    """Stands for the memory that a real weight would share with its views."""
+    """A stand-in for the memory that a real weight would share with its views."""
 
     owner: Owner
 
@@ -51,7 +51,7 @@ _weights: WeakValueDictionary[tuple[int, LayerSpec], LazyWeight] = WeakValueDict
 
 
 def weight_of(owner: Owner) -> LazyWeight:
-    """``owner.weight``. It is the same object for as long as anyone holds it."""
+    """The lazy weight of ``owner``, which is the same object for as long as anyone holds it."""
     spec = owner.spec
     weight = _weights.get((id(owner), spec))
     if weight is None:
@@ -68,7 +68,7 @@ def owner_of(values: object) -> Owner | None:
 
 
 def release(owner: Owner, before: Owner) -> None:
-    """``owner`` has a new weight. As in torch, earlier aliases keep the old one, in ``before``."""
+    """Point the aliases of ``owner``'s old weight at ``before``, since in torch they keep it."""
     if (weight := _weights.pop((id(owner), before.spec), None)) is not None:
         _weights[id(before), before.spec] = weight
     if (storage := _storages.pop(id(owner), None)) is not None:
@@ -124,7 +124,7 @@ class LazyWeight(Tensor):
         before = owner._snapshot()
         owner._write(values)
         release(owner, before)
-        _weights.pop((id(before), before.spec), None)  # this object, which goes with the layer
+        _weights.pop((id(before), before.spec), None)  # this object stays with the layer
         fresh = weight_of(owner)
         Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]  # its shape may be new
         self._source, self._shape = fresh._source, fresh._shape
@@ -202,7 +202,7 @@ class LazyWeight(Tensor):
                 return weight._source.owner._embed(args[0])
             if func is functional.linear and not isinstance(args[0], LazyWeight):
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
-                return weight._source.owner._multiply(args[0], bias)
+                return weight._source.owner._checked_forward(args[0], bias)
         with pytorch.without_torch_function():
             return func(*args, **kwargs)
 

@@ -1,10 +1,10 @@
-"""The quantized layer in a user's model. It does once what no plugin should repeat."""
+"""The quantized ``nn.Linear``. It does, once for all backends, what no plugin should repeat."""
 
 from __future__ import annotations
 
 import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -14,24 +14,63 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import registry, trial
-from ..errors import BackendError, InputError, QuantWarning, UsageError, describe
-from ..formats.base import FLOATS
-from ..integrations.accelerate import hook_of
+from ..errors import BackendError, InputError, QuantWarning, UsageError, WeightError, describe
+from ..integrations import accelerate, peft
 from ..integrations.pytorch import is_autocasting, is_plain, is_traced, is_transformed
-from ..interface import QuantLinear
+from ..interface import LayerSpec, QuantLinear
 from ..methods import rtn
-from ..process import fork_safe
+from ..process import fork_safe, kept_for_worker
 from ..scheme import Scheme
-from ..selection import BackendRequest, Selector, layer_name
+from ..selection import BackendRequest, Choice, Selector, layer_name
 from ..weight import QuantWeight
-from . import float_layers, lazy, ops, requantize, ties
-from .holder import Holder
+from . import descriptors, float_layers, lazy, ops, requantize, state, to_float
+from .offload import Offloaded
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_ONLY_WHEN_QUANTIZED = {
+    *("kernel", "perm", "anchor", "_name", "_selector"),
+    *("_tied", "_sharers", "_is_head", "_is_snapshot", "_rewritten"),
+}
 _fallback_lock = fork_safe(threading.Lock())
 
 
-class Linear(Holder):
-    """A quantized ``nn.Linear``, safe to call from any number of threads at once."""
+class Linear(nn.Linear):
+    """The quantized equivalent of ``nn.Linear``, safe to call from any number of threads at once.
+
+    The weight is packed in ``kernel``, which a backend supplies. A kernel is never edited: it is
+    replaced in one assignment, and each call reads it once. With act-order, ``perm`` is the order
+    in which the kernel takes its inputs. Whatever is saved or pickled goes through ``unpack``, so
+    it does not depend on the backend.
+    """
+
+    kernel: QuantLinear
+    perm: Tensor | None
+    packed = scales = zeros = state.ENTRY
+    _tied = _is_head = _is_snapshot = _rewritten = False
+
+    def __init__(
+        self,
+        weight: QuantWeight,
+        bias: Tensor | None = None,
+        *,
+        backend: BackendRequest = None,
+        dtype: torch.dtype = torch.float32,
+        name: str = "",
+    ) -> None:
+        """Pack ``weight`` on its device, for inputs of ``dtype``. ``name`` is for messages."""
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = weight.in_features, weight.out_features
+        self._name, self._selector = name, Selector.of(backend)
+        if bias is not None and bias.shape != (self.out_features,):
+            raise WeightError(
+                f"The bias of {layer_name(name)} has shape {list(bias.shape)}, "
+                f"but the weight has {self.out_features} outputs."
+            )
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias.detach().to(weight.device, dtype), requires_grad=False)
+        self.register_parameter("bias", bias)
+        self.register_buffer("perm", None, persistent=False)
+        self._place(weight, dtype)
 
     @classmethod
     def from_float(
@@ -55,82 +94,30 @@ class Linear(Holder):
         return layer.train(module.training)
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        """The float weight, lazily: reading values dequantizes, and writing requantizes."""
-        if is_compiling():
-            return self._embed(torch.arange(self.out_features, device=self.spec.device))
-        return lazy.weight_of(self)
+    def spec(self) -> LayerSpec:
+        """The scheme, sizes, device and dtype."""
+        return self.kernel.spec
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            self._rebind(value)
-        else:
-            super().__setattr__(name, value)
+    @property
+    def scheme(self) -> Scheme:
+        return self.spec.scheme
 
-    def _rebind(self, values: Tensor) -> None:
-        """``layer.weight = values``. As in torch, what shared the old weight keeps it."""
-        source = lazy.owner_of(values)
-        if source in ties.layers(self):
-            return
-        before = self._snapshot()
-        if (new := self._requantized(values)) is not None:
-            self._place(new, self.spec.dtype)
-        lazy.release(self, before)
-        ties.leave(self, before)
-        if isinstance(source, Linear) and source._is_snapshot:
-            for embedding in ties.embeddings(source):
-                ties.attach(embedding, self)
-        elif source is not None:
-            ties.share([self, source])
-        elif isinstance(values, nn.Parameter) and values.requires_grad:
-            warnings.warn(
-                "A trainable parameter was assigned to a quantized layer, which took its values "
-                "and will not follow it as it changes. To train it, or to tie the layer to it, "
-                "call qbackends.dequantize on the layer first.",
-                QuantWarning,
-                stacklevel=3,
-            )
+    @property
+    def backend(self) -> str:
+        """The name of the backend that serves this layer now."""
+        return self.kernel.name
 
-    def _write(self, values: Tensor) -> None:
-        """A write to the weight itself, which reaches every module that shares it."""
-        # resize_token_embeddings gives a tied table its new rows in this way.
-        new: QuantWeight | None
-        shape = values.shape if isinstance(values, Tensor) else ()
-        if self._tied and shape[1:] == (self.in_features,) and shape[0] != self.out_features:
-            new = requantize.resized(self.unpack(), values, self.spec.dtype, layer_name(self._name))
-        elif (new := self._requantized(values)) is None:
-            return
-        for layer in ties.layers(self):
-            layer._place(new.to(layer.spec.device), layer.spec.dtype)
-            for embedding in ties.embeddings(layer):
-                embedding.num_embeddings = new.out_features
+    def __repr__(self) -> str:
+        return f"qbackends.Linear({self.extra_repr()})"
 
-    def _requantized(self, values: Tensor) -> QuantWeight | None:
-        """The weight that holds ``values``, or None if the present one does."""
-        spec, source = self.spec, lazy.owner_of(values)
+    def extra_repr(self) -> str:
+        order = "" if self.perm is None else ", act_order=True"
+        return f"{super().extra_repr()}, scheme={self.scheme}, backend={self.backend}{order}"
 
-        def runs(scheme: Scheme) -> bool:
-            with suppress(BackendError):
-                return bool(self._selector.choose(replace(spec, scheme=scheme)))
-            return False
-
-        if isinstance(source, Linear) and values.shape == self.weight.shape and runs(source.scheme):
-            return source.unpack().to(spec.device)
-        old = self.unpack()
-        new = requantize.requantize(old, values, spec.dtype, layer_name(self._name), runs)
-        if new is old:
-            return None
-        if self._rewritten:
-            warnings.warn(
-                "A quantized weight has been changed again. Each change rounds it anew, so undoing "
-                "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
-                QuantWarning,
-                stacklevel=2,
-            )
-        self._rewritten = True
-        return new
+    # Running the layer.
 
     def forward(self, input: Tensor) -> Tensor:
+        """``input @ weight.T + bias``, by the kernel's shortcut if the call is an ordinary one."""
         try:
             bias = self._parameters["bias"]  # far quicker than Module.__getattr__
         except KeyError:
@@ -145,20 +132,21 @@ class Linear(Holder):
                     input.shape[-1] == self.in_features
                 ):
                     y = kernel.shortcut(input.index_select(-1, perm))
-            except Exception:  # the long way tells a bad input from a failed backend
+            except Exception:  # the checked path tells a bad input from a failed backend
                 y = None
             if y is not None:
                 return y if bias is None else biased(y, bias)
-        return self._multiply(input, bias)
+        return self._checked_forward(input, bias)
 
-    def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
+    def _checked_forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """The general path: it checks the input, and serves autocast, tracers and autograd."""
         kernel: Any = self._modules["kernel"]
         spec = kernel.spec
         if (
             not isinstance(input, Tensor)
             or not (shape := input.shape)
             or shape[-1] != spec.in_features
-            or input.dtype not in FLOATS
+            or input.dtype not in _DTYPES
             or input.device != spec.device
         ):
             raise self._refuse(input)
@@ -167,7 +155,7 @@ class Linear(Holder):
             if input.dtype is not torch.float64:
                 input = input.to(torch.get_autocast_dtype(device))
             with torch.autocast(device, enabled=False):
-                return self._multiply(input, bias)
+                return self._checked_forward(input, bias)
 
         x = input.reshape(-1, spec.in_features)
         perm = self._buffers["perm"]
@@ -177,9 +165,9 @@ class Linear(Holder):
         elif is_transformed(x):
             y = ops.dense_matmul(x, kernel.unpack())
         elif x.requires_grad and torch.is_grad_enabled():
-            y = _Product.apply(x, self, kernel)  # type: ignore[no-untyped-call]
+            y = _Matmul.apply(x, self, kernel)  # type: ignore[no-untyped-call]
         else:
-            y = self._product(kernel, x)
+            y = self._matmul(kernel, x)
         if bias is not None:
             y = biased(y, bias)
         return y.reshape(*shape[:-1], spec.out_features)
@@ -188,7 +176,7 @@ class Linear(Holder):
         """The weight's rows at ``ids``, as ``nn.Embedding`` would give them."""
         kernel: Any = self._modules["kernel"]
         spec = kernel.spec
-        if ids.device != spec.device and hook_of(self) is not None:  # split by a device map
+        if ids.device != spec.device and accelerate.hook_of(self):  # split by a device map
             return self._embed(ids.to(spec.device)).to(ids.device)
         if ids.dtype not in (torch.int64, torch.int32) or ids.device != spec.device:
             raise InputError(
@@ -208,15 +196,15 @@ class Linear(Holder):
             rows = rows.index_select(1, perm.argsort())
         return rows.to(spec.dtype).reshape(*ids.shape, spec.in_features)
 
-    def _product(self, kernel: QuantLinear, x: Tensor) -> Tensor:
+    def _matmul(self, kernel: QuantLinear, x: Tensor) -> Tensor:
         try:
-            return ops.product(kernel, x)
+            return ops.matmul(kernel, x)
         except Exception as error:
             self._fall_back(kernel, error)
-        return self._product(self.kernel, x)
+        return self._matmul(self.kernel, x)
 
     def _fall_back(self, kernel: Any, error: Exception) -> None:
-        """Move from ``kernel``, which raised ``error``, to the next backend; or raise."""
+        """Move from ``kernel``, which raised ``error``, to the next backend, or else raise."""
         if isinstance(error, ops.IdError) or trial.is_out_of_memory(error):
             raise error
         with _fallback_lock:
@@ -253,7 +241,7 @@ class Linear(Holder):
             problem = (
                 f"has shape {list(input.shape)}, but its last dimension must be {spec.in_features}"
             )
-        elif input.dtype not in FLOATS:
+        elif input.dtype not in _DTYPES:
             problem = f"has dtype {input.dtype}. Convert it to a float dtype such as {spec.dtype}"
         else:
             problem = (
@@ -262,20 +250,226 @@ class Linear(Holder):
             )
         return InputError(f"The input of {layer_name(self._name)} ({spec}) {problem}.")
 
+    # Reading and writing the weight.
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The float weight, lazily: reading values dequantizes, and writing requantizes."""
+        if is_compiling():
+            return self._embed(torch.arange(self.out_features, device=self.spec.device))
+        return lazy.weight_of(self)
+
+    def unpack(self) -> QuantWeight:
+        """The canonical weight."""
+        return replace(self.kernel.unpack(), perm=self.perm)
+
+    def dequantize(self) -> Tensor:
+        """The weight as new float32 [out_features, in_features]."""
+        return self._values(torch.float32)
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        weight = self.unpack()
+        values = weight.packed.new_empty(weight.out_features, weight.in_features, dtype=dtype)
+        for rows, block in weight.blocks():
+            values[rows] = block.dequantize()
+        return values
+
+    def _parameter(self) -> nn.Parameter:
+        """The weight as the float layer stored it."""
+        with torch.inference_mode(False):
+            values = self._values(self.spec.dtype)
+            return nn.Parameter(
+                values.T.contiguous() if float_layers.is_transposed(self) else values
+            )
+
+    def _as_float(self, weight: Tensor | None = None) -> nn.Module:
+        """A float layer with this one's values, bias and hooks."""
+        kind: type[nn.Module] = nn.Linear
+        if float_layers.is_transposed(self):
+            from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
+
+        weights = {"weight": self._parameter() if weight is None else weight}
+        layer: nn.Module = to_float.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
+        return layer
+
+    def _write(self, values: Tensor) -> None:
+        requantize.write(self, values)
+
+    def _snapshot(self) -> Linear:
+        """A shallow copy that keeps the present weight, whatever happens to this layer."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _modules=dict(self._modules), _buffers=dict(self._buffers))
+        vars(copy).pop("_sharers", None)
+        copy._is_snapshot = True
+        return copy
+
+    # Choosing a kernel, and moving between devices.
+
+    def _place(self, weight: QuantWeight, dtype: torch.dtype) -> None:
+        """Make ``weight`` the layer's own. If no backend accepts it, nothing changes."""
+        if dtype not in _DTYPES:
+            raise UsageError(
+                f"Cannot run {layer_name(self._name)} in {dtype}. Use float32, float16 or bfloat16."
+            )
+        spec = LayerSpec(weight.scheme, self.in_features, weight.out_features, weight.device, dtype)
+        self._modules["kernel"] = self._build(replace(weight, perm=None), spec)
+        self._buffers["perm"], self.out_features = weight.perm, weight.out_features
+        # accelerate places only a module that has a tensor of its own, and ours are the kernel's.
+        self._buffers["anchor"] = torch.empty(0, dtype=torch.uint8, device=weight.device)
+        self._non_persistent_buffers_set.add("anchor")
+
+    def _build(
+        self, weight: QuantWeight, spec: LayerSpec, failed: Mapping[str, str] | None = None
+    ) -> QuantLinear:
+        if weight.device.type == "meta":
+            return _registered(_Meta(weight, spec), Choice(_Meta, {}))
+        return _registered(*self._selector.build(weight, spec, self._name, failed))
+
+    def _reselect(self, selector: Selector) -> None:
+        """Serve the same weight from other backends."""
+        self._selector = selector
+        self._place(self.unpack(), self.spec.dtype)
+        if accelerate.hook_of(self) is not None:
+            self._follow_hook()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        """Serve ``to``, ``half``, ``share_memory`` and the like. The scales are never cast."""
+        spec = self.spec
+        probe = fn(torch.zeros(1, dtype=spec.dtype, device=spec.device))
+        if spec.device.type == "meta" and not probe.is_meta:
+            raise WeightError(
+                f"The weight of {layer_name(self._name)} is on the meta device and has no values. "
+                "Use load_state_dict(..., assign=True) or qbackends.load."
+            )
+        if (probe.device, probe.dtype) != (spec.device, spec.dtype):
+            self._place(self.unpack().to(probe.device), probe.dtype)
+        if probe.is_cpu and probe.is_shared():
+            for tensor in self.buffers():
+                tensor.share_memory_()
+        placed = {id(self._buffers.get(name)) for name in ("perm", "anchor")}
+        nn.Module._apply(self, lambda t: t if id(t) in placed else fn(t), recurse=False)
+        return self
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """The children other than the kernel, so that tools see this layer as a leaf."""
+        return ((name, child) for name, child in super().named_children() if name != "kernel")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            requantize.assign(self, value)
+            return
+        super().__setattr__(name, value)
+        if name == accelerate.HOOK:
+            self._follow_hook()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == accelerate.HOOK and isinstance(self.kernel, Offloaded):
+            self._place(self.unpack(), self.spec.dtype)
+
+    def _follow_hook(self) -> None:
+        """Move to the device of the hook that accelerate has attached, or offload if it does."""
+        offloading = accelerate.offloading_hook(self)
+        hook = offloading or accelerate.hook_of(self)
+        device = accelerate.execution_device(hook) or self.spec.device
+        if offloading is not None and not self._tied:
+            spec = replace(self.spec, device=device)
+            choice = self._selector.choose(spec, self._name)
+            weight = accelerate.offload_weight(offloading, self.unpack())
+            kernel = Offloaded(weight, spec, self._build, choice.backend.name)
+            self._modules["kernel"] = _registered(kernel, choice)
+            self._buffers["perm"] = None if weight.perm is None else weight.perm.to(device)
+            self._buffers["anchor"] = None
+            accelerate.forget_tensor(offloading, "anchor")
+        elif device != self.spec.device:
+            self._place(self.unpack().to(device), self.spec.dtype)
+
+    # Copying, pickling and state dicts.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not peft.is_copying():
+            return super().__reduce_ex__(protocol)
+        if float_layers.is_transposed(self):  # released adapters hold such a layer as [out, in]
+            warnings.warn(
+                "PEFT will train a quantized Conv1D as an nn.Linear, whose weight is transposed, "
+                "so neither the adapter nor the merged layer will fit the float model. To keep the "
+                "Conv1D, call qbackends.dequantize on that module before you add the adapter.",
+                QuantWarning,
+                stacklevel=2,
+            )
+        with torch.inference_mode(False):
+            weights: dict[str, Tensor] = {"weight": nn.Parameter(self._values(self.spec.dtype))}
+        without = _ONLY_WHEN_QUANTIZED | {"nf", "nx"}
+        return to_float.reduced(to_float.rebuilt(self, nn.Linear, weights, without))
+
+    def __getstate__(self) -> dict[str, Any]:
+        entries = kept_for_worker(state.entries(self.unpack()))
+        return self._without_kernel() | {"_saved": (entries, self.spec.dtype)}
+
+    def _without_kernel(self) -> dict[str, Any]:
+        fields: dict[str, Any] = nn.Module.__getstate__(self)
+        return fields | {"_modules": {k: v for k, v in self._modules.items() if k != "kernel"}}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        fields = dict(fields)
+        saved, shared = fields.pop("_saved", None), fields.pop("_shared", None)
+        nn.Module.__setstate__(self, fields)
+        if shared is not None:
+            kernel = descriptors.restore(*shared)
+            self._modules["kernel"] = _registered(kernel, Choice(type(kernel), {}))
+            return
+        entries, dtype = saved
+        scheme, width = state.read_header(entries["weight"])
+        tensors = {name: entries[name] for name in state.TENSORS if name in entries}
+        weight = QuantWeight(scheme, width, **tensors)
+        try:
+            self._place(weight, dtype)
+        except BackendError as error:
+            self._selector = Selector()
+            self._place(weight, dtype)
+            warnings.warn(f"Choosing a backend automatically. {error}", QuantWarning, stacklevel=2)
+
+    def _reduce_for_worker(self) -> tuple[Any, ...]:
+        """Give another process the packed tensors themselves, so that both share one copy."""
+        kernel: Any = self.kernel
+        if not descriptors.is_portable(kernel.descriptor_for_ops):
+            return object.__new__, (type(self),), self.__getstate__()
+        shared = (kernel.descriptor_for_ops, descriptors.tensors_of(kernel))
+        return object.__new__, (type(self),), self._without_kernel() | {"_shared": shared}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        state.write(self, destination, prefix, is_head=True)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *rest: Any,
+    ) -> None:
+        if not state.load(self, state_dict, prefix, local_metadata):
+            missing_keys.append(prefix + "weight")
+        others = state.without_weight(state_dict, prefix)
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
+
 
 def biased(y: Tensor, bias: Tensor) -> Tensor:
+    """``y + bias``, in the dtype of ``y``."""
     total = y + bias
     return total if total.dtype is y.dtype else total.to(y.dtype)
 
 
-class _Product(torch.autograd.Function):
-    """A kernel's product with its input gradient. Only the packed weight is kept for backward."""
+class _Matmul(torch.autograd.Function):
+    """A kernel's matmul with its input gradient. Only the packed weight is kept for backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Linear, kernel: QuantLinear) -> Tensor:
         ctx.kernel = kernel
         # detach() hides any view that the kernel made, which autograd would not let a caller edit.
-        return layer._product(kernel, x.detach()).detach()
+        return layer._matmul(kernel, x.detach()).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
@@ -285,6 +479,29 @@ class _Product(torch.autograd.Function):
         if differentiated or is_traced(grad) or is_transformed(grad):
             return ops.dense_gradient(grad, kernel.unpack()), None, None
         return ops.input_gradient(kernel, grad), None, None
+
+
+class _Meta(QuantLinear):
+    """Holds a weight's shapes on the meta device, where no backend can be tried."""
+
+    name = "meta"
+
+    def matmul(self, x: Tensor) -> Tensor:
+        return x.new_empty(x.shape[0], self.spec.out_features)
+
+
+def _registered(kernel: QuantLinear, choice: Choice) -> QuantLinear:
+    """Keep a new kernel's tensors out of optimizers and state dicts, and note how it was chosen."""
+    for module in kernel.modules():
+        for name, parameter in list(module._parameters.items()):
+            del module._parameters[name]
+            module._buffers[name] = None if parameter is None else parameter.detach()
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Tensor):
+                module._buffers[name] = vars(module).pop(name)
+        module._non_persistent_buffers_set = set(module._buffers)
+    vars(kernel).update(descriptor_for_ops=descriptors.descriptor_of(kernel), chosen_by=choice)
+    return kernel
 
 
 ForkingPickler.register(Linear, Linear._reduce_for_worker)

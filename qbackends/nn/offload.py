@@ -1,7 +1,7 @@
 """Layers that accelerate offloads to the CPU or the disk.
 
-accelerate moves a module's parameters by name, and a packed weight is none. So an offloaded layer
-fetches its own canonical tensors for each call, and packs them once they are on its device.
+accelerate moves a module's parameters by name, and a packed weight is not one. So an offloaded
+layer fetches its own canonical tensors for each call, and packs them once they are on its device.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..weight import QuantWeight
 
 
 class Offloaded(QuantLinear):
-    """Stands for a backend's kernel, which exists only during a call."""
+    """A stand-in for a backend's kernel, which it builds anew for each call."""
 
     name = "offloaded"
 

@@ -1,6 +1,7 @@
-"""A kernel's products as ``torch.library`` operators, so that no plugin need be traceable.
+"""Calls to a kernel for any dtype and size, and the same as ``torch.library`` operators.
 
-An operator takes a kernel apart, as ``descriptors`` describes.
+A traced graph holds the operators, so no plugin has to be traceable. An operator is given a kernel
+as its tensors and its descriptor. Saved programs hold the schemas, which call that ``layout``.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def dense_gradient(grad: Tensor, weight: QuantWeight) -> Tensor:
     return total.to(grad.dtype)
 
 
-def product(kernel: QuantLinear, x: Tensor) -> Tensor:
+def matmul(kernel: QuantLinear, x: Tensor) -> Tensor:
     """``kernel.matmul`` for a contiguous [m, in] of any float dtype, where m may be 0."""
     spec = kernel.spec
     if not x.shape[0]:
@@ -84,7 +85,7 @@ def _no_autocast(x: Tensor) -> AbstractContextManager[object]:
 
 
 def _report(kernel: QuantLinear, error: Exception, where: str) -> None:
-    """Say that plain torch must answer for ``kernel``, in a call that cannot move its layer."""
+    """Warn that ``kernel`` failed in a call that has no layer to move to another backend."""
     if trial.is_out_of_memory(error):
         raise error
     warnings.warn(
@@ -101,7 +102,7 @@ def lookup(kernel: QuantLinear, index: Tensor) -> Tensor:
     if not index.shape[0]:
         return torch.empty(0, spec.in_features, dtype=torch.float32, device=spec.device)
     # Reading the bounds would stall a GPU on every token; there, indexing asserts as it does in
-    # nn.Embedding, provided that a negative id cannot wrap round: so it loses its sign bit.
+    # nn.Embedding, provided that a negative id cannot wrap around: so it loses its sign bit.
     if not index.is_cpu:
         return kernel.rows(index.long() & (1 << 63) - 1)
     low, high = (int(bound) for bound in index.aminmax())
@@ -126,47 +127,45 @@ def in_graph(name: str, kernel: Any, x: Tensor) -> Tensor:
         name = "matmul_no_grad"
     if kernel.spec.device.type == "cuda" and not kernel.capturable:
         name += _UNCAPTURED
-    y: Tensor = getattr(torch.ops.qbackends, name)(x, tensors_of(kernel), kernel.layout_for_ops)
+    y: Tensor = getattr(torch.ops.qbackends, name)(x, tensors_of(kernel), kernel.descriptor_for_ops)
     return y
 
 
-def _matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
-    kernel = restore(layout, tensors)
+def _matmul(x: Tensor, tensors: list[Tensor], descriptor: str) -> Tensor:
+    kernel = restore(descriptor, tensors)
     try:
         with _no_autocast(x):
-            return product(kernel, x.contiguous()).contiguous()
+            return matmul(kernel, x.contiguous()).contiguous()
     except Exception as error:
         _report(kernel, error, "in a compiled graph")
     return dense_matmul(x, kernel.unpack())
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, tensors, ctx.layout = inputs
+    _, tensors, ctx.descriptor = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _backward(transposed: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
-    result = getattr(torch.ops.qbackends, transposed)(grad, tensors, ctx.layout)
+    result = getattr(torch.ops.qbackends, transposed)(grad, tensors, ctx.descriptor)
     return result, [None] * len(tensors), None
 
 
-def _fake_matmul(x: Tensor, tensors: list[Tensor], layout: str) -> Tensor:
-    return x.new_empty(x.shape[0], spec_of(layout).out_features)
+def _fake_matmul(x: Tensor, tensors: list[Tensor], descriptor: str) -> Tensor:
+    return x.new_empty(x.shape[0], spec_of(descriptor).out_features)
 
 
 _OPERATORS = {
     "matmul": (_matmul, _fake_matmul),
     "matmul_no_grad": (_matmul, _fake_matmul),
     "input_gradient": (
-        lambda x, tensors, layout: input_gradient(restore(layout, tensors), x).contiguous(),
-        lambda x, _, layout: x.new_empty(x.shape[0], spec_of(layout).in_features),
+        lambda x, tensors, d: input_gradient(restore(d, tensors), x).contiguous(),
+        lambda x, _, d: x.new_empty(x.shape[0], spec_of(d).in_features),
     ),
     "rows": (
-        lambda x, tensors, layout: lookup(restore(layout, tensors), x).contiguous(),
-        lambda x, _, layout: x.new_empty(
-            x.shape[0], spec_of(layout).in_features, dtype=torch.float
-        ),
+        lambda x, tensors, d: lookup(restore(d, tensors), x).contiguous(),
+        lambda x, _, d: x.new_empty(x.shape[0], spec_of(d).in_features, dtype=torch.float),
     ),
 }
 _UNCAPTURED = "_uncaptured"

@@ -2,17 +2,21 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import QuantWarning, WeightError
+from ..errors import BackendError, QuantWarning, WeightError
 from ..integrations import peft
 from ..methods import rtn
 from ..scheme import Scheme
+from ..selection import layer_name
 from ..weight import QuantWeight
-from .joined import concatenate
+from . import lazy, ties
+from .slicing import concatenate
 
 _WIDER = (Scheme(8, 32, symmetric=False), Scheme(8))
 _EXACT = 1e-3
@@ -25,7 +29,75 @@ _ADAPTER_START = (
 )
 
 
-def requantize(
+def assign(layer: Any, values: Tensor) -> None:
+    """Do ``layer.weight = values``. As in torch, whatever shared the old weight keeps it."""
+    source: Any = lazy.owner_of(values)
+    if source in ties.layers(layer):
+        return
+    before = layer._snapshot()
+    if (new := _requantized(layer, values)) is not None:
+        layer._place(new, layer.spec.dtype)
+    lazy.release(layer, before)
+    ties.leave(layer, before)
+    if source is not None and source._is_snapshot:
+        for embedding in ties.embeddings(source):
+            ties.attach(embedding, layer)
+    elif source is not None:
+        ties.share([layer, source])
+    elif isinstance(values, nn.Parameter) and values.requires_grad:
+        warnings.warn(
+            "A trainable parameter was assigned to a quantized layer, which took its values "
+            "and will not follow it as it changes. To train it, or to tie the layer to it, "
+            "call qbackends.dequantize on the layer first.",
+            QuantWarning,
+            stacklevel=3,
+        )
+
+
+def write(layer: Any, values: Tensor) -> None:
+    """Write ``values`` into the weight itself, which changes every module that shares it."""
+    new: QuantWeight | None
+    shape = values.shape if isinstance(values, Tensor) else ()
+    if layer._tied and shape[1:] == (layer.in_features,) and shape[0] != layer.out_features:
+        # This is how resize_token_embeddings gives a tied table its new rows.
+        rtn.check_float(values, f"The new weight of {layer_name(layer._name)}")
+        new = _resized(layer.unpack(), values, layer.spec.dtype)
+    elif (new := _requantized(layer, values)) is None:
+        return
+    for each in ties.layers(layer):
+        each._place(new.to(each.spec.device), each.spec.dtype)
+        for embedding in ties.embeddings(each):
+            embedding.num_embeddings = new.out_features
+
+
+def _requantized(layer: Any, values: Tensor) -> QuantWeight | None:
+    """The weight that holds ``values``, or None if the present one does."""
+    spec = layer.spec
+    source: Any = lazy.owner_of(values)
+
+    def runs(scheme: Scheme) -> bool:
+        with suppress(BackendError):
+            return bool(layer._selector.choose(replace(spec, scheme=scheme)))
+        return False
+
+    if source is not None and values.shape == layer.weight.shape and runs(source.scheme):
+        return cast(QuantWeight, source.unpack().to(spec.device))
+    old = layer.unpack()
+    new = _round_change(old, values, spec.dtype, layer_name(layer._name), runs)
+    if new is old:
+        return None
+    if layer._rewritten:
+        warnings.warn(
+            "A quantized weight has been changed again. Each change rounds it anew, so undoing "
+            "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
+            QuantWarning,
+            stacklevel=2,
+        )
+    layer._rewritten = True
+    return new
+
+
+def _round_change(
     old: QuantWeight, values: Tensor, dtype: torch.dtype, what: str, runs: Callable[[Scheme], bool]
 ) -> QuantWeight:
     """``values`` in ``old``'s scheme, or in 8 bits if that scheme would swallow the change.
@@ -70,12 +142,11 @@ def requantize(
 
 def reloaded(old: QuantWeight, values: Tensor, dtype: torch.dtype, what: str) -> QuantWeight:
     """Float weights from a state dict, rounded in ``old``'s scheme as ``apply`` would."""
-    return resized(old, _checked(old, values, what), dtype, what)
+    return _resized(old, _checked(old, values, what), dtype)
 
 
-def resized(old: QuantWeight, values: Tensor, dtype: torch.dtype, what: str) -> QuantWeight:
+def _resized(old: QuantWeight, values: Tensor, dtype: torch.dtype) -> QuantWeight:
     """A table with any number of rows. Those that ``old`` holds already are not rounded again."""
-    rtn.check_float(values, f"The new weight of {what}")
     values = values.detach().to(old.device)
     return _with_rows(old, values, _changed_rows(old, values, dtype))
 
@@ -113,7 +184,7 @@ def _with_rows(old: QuantWeight, values: Tensor, rows: Tensor) -> QuantWeight:
 
 
 def _rounded(values: Tensor, scheme: Scheme, perm: Tensor | None) -> QuantWeight:
-    """The column order stays, so that a call that is under way never pairs it with other codes."""
+    """``values`` rounded in the old column order, which a call in progress may have read."""
     return replace(rtn.quantize(values if perm is None else values[:, perm], scheme), perm=perm)
 
 

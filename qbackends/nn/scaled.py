@@ -1,4 +1,4 @@
-"""The activation of an AWQ model whose next layer took on the channels' scales."""
+"""The activation in an AWQ model, where the next layer's weight was scaled by channel."""
 
 from torch import Tensor, nn
 
@@ -30,8 +30,8 @@ class Scaled(nn.Module):
         return found[-1] if found else None
 
     def fold(self, layer: nn.Module, weight: Tensor) -> Tensor:
-        """The ``weight`` that ``layer`` needs, in float, in order to read the bare activation."""
-        scales = self.scales.unsqueeze(1) if hasattr(layer, "nf") else self.scales
+        """The float ``weight`` of ``layer`` with the scales folded in, so that this can go."""
+        scales = self.scales.unsqueeze(1) if float_layers.is_transposed(layer) else self.scales
         return (weight.detach() / scales.float()).to(weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -14,7 +14,10 @@ from torch import Tensor
 from ..errors import Error, WeightError
 from ..integrations import peft, pytorch
 from ..scheme import Scheme
+from ..selection import layer_name
 from ..weight import QuantWeight
+from . import requantize
+from .float_layers import is_transposed
 
 VERSION = 1
 TENSORS = ("packed", "scales", "zeros", "perm")
@@ -22,7 +25,7 @@ KEYS = ("weight", *TENSORS)
 _CODEBOOKS = (None, "nf4", "fp4")
 
 ENTRY = "This is an entry of state_dict(), not a tensor of the module. See Linear.unpack()."
-"""Stands under each key's name on a module, since torch's distributed checkpoints look keys up."""
+"""A module's attribute for each of its keys, since torch's distributed checkpoints look them up."""
 
 
 def header(scheme: Scheme, in_features: int, act_order: bool) -> Tensor:
@@ -94,6 +97,29 @@ def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     else:
         return
     notes.setdefault(prefix[:-1], {}).update(table=id(layer), is_head=is_head)
+
+
+def load(layer: Any, state: Mapping[str, Tensor], prefix: str, metadata: dict[str, Any]) -> bool:
+    """Load ``layer``'s weight, rounding it if it is float. False if the entries have none."""
+    present = [name for name in KEYS if prefix + name in state]
+    if present == ["weight"] and state[prefix + "weight"].is_floating_point():
+        values = state[prefix + "weight"]
+        values = values.T if is_transposed(layer) and values.ndim == 2 else values
+        old, dtype = layer.unpack(), layer.spec.dtype
+        layer._place(requantize.reloaded(old, values, dtype, layer_name(layer._name)), dtype)
+    elif present:
+        weight = read(state, prefix)
+        if (weight.out_features, weight.in_features) != (layer.out_features, layer.in_features):
+            raise WeightError(
+                f"Cannot load '{prefix}weight': it is {weight!r}, but the layer is "
+                f"{layer.out_features}x{layer.in_features}. Load it into the model that saved it."
+            )
+        if not pytorch.is_assigning(metadata):
+            device = layer.spec.device
+            copies = {k: v.to(device, copy=True) for k, v in weight.tensors().items()}
+            weight = QuantWeight(weight.scheme, weight.in_features, **copies)
+        layer._place(weight, layer.spec.dtype)
+    return bool(present)
 
 
 def without_weight(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ..process import complete
 def rebuilt(
     module: nn.Module, cls: type[nn.Module], weights: dict[str, Tensor], without: set[str]
 ) -> Any:
-    """A ``cls`` with ``weights``, and all else that ``module`` has but the names ``without``."""
+    """A new ``cls`` with ``weights`` and ``module``'s attributes, less those in ``without``."""
     twin = object.__new__(cls)
     fields = {k: v for k, v in vars(module).items() if k not in {*without, *HOOK_ATTRIBUTES}}
     for table in ("_parameters", "_buffers", "_modules"):
@@ -31,7 +31,7 @@ def parameters(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def reduced(twin: nn.Module) -> tuple[Any, ...]:
-    """What ``__reduce_ex__`` returns for the copy to be one of ``twin``."""
+    """The result of ``__reduce_ex__`` that makes ``copy`` or ``pickle`` copy ``twin``."""
     return object.__new__, (type(twin),), vars(twin)
 
 

@@ -94,7 +94,7 @@ def test_a_program_from_before_the_key_still_runs():
     kernel, weight = build("int4-g64", 128, 8)
     del vars(kernel)["key"]
     verify(
-        descriptors.restore(descriptors.layout_of(kernel), descriptors.tensors_of(kernel)),
+        descriptors.restore(descriptors.descriptor_of(kernel), descriptors.tensors_of(kernel)),
         weight,
         1,
     )
