@@ -107,6 +107,10 @@ class Linear(nn.Linear):
         """The name of the backend that serves this layer now."""
         return self.kernel.name
 
+    @property
+    def _was_conv1d(self) -> bool:
+        return float_layers.is_transposed(self)
+
     def __repr__(self) -> str:
         return f"qbackends.Linear({self.extra_repr()})"
 
@@ -278,14 +282,12 @@ class Linear(nn.Linear):
         """The weight as the float layer stored it."""
         with torch.inference_mode(False):
             values = self._values(self.spec.dtype)
-            return nn.Parameter(
-                values.T.contiguous() if float_layers.is_transposed(self) else values
-            )
+            return nn.Parameter(values.T.contiguous() if self._was_conv1d else values)
 
     def _as_float(self, weight: Tensor | None = None) -> nn.Module:
         """A float layer with this one's values, bias and hooks."""
         kind: type[nn.Module] = nn.Linear
-        if float_layers.is_transposed(self):
+        if self._was_conv1d:
             from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
 
         weights = {"weight": self._parameter() if weight is None else weight}
@@ -389,7 +391,7 @@ class Linear(nn.Linear):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not peft.is_copying():
             return super().__reduce_ex__(protocol)
-        if float_layers.is_transposed(self):  # released adapters hold such a layer as [out, in]
+        if self._was_conv1d:  # released adapters hold such a layer as [out, in]
             warnings.warn(
                 "PEFT will train a quantized Conv1D as an nn.Linear, whose weight is transposed, "
                 "so neither the adapter nor the merged layer will fit the float model. To keep the "

@@ -22,7 +22,7 @@ from helpers import (
 )
 
 REFERENCE = {"backend": "reference"}
-CHANGING = tuple(f"qbackends/{name}" for name in ("patching", "surgery", "marking", "installing"))
+CHANGING = tuple(f"qbackends/model/{name}" for name in ("apply", "swap", "mark", "quantize"))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
