@@ -176,7 +176,7 @@ def pose_as_parameter(tensor: Any) -> None:
 
 def without_torch_function() -> AbstractContextManager[object]:
     """A context in which the ``__torch_function__`` of tensor subclasses is not called."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -69,7 +69,7 @@ def _read(path: Path) -> tuple[str, bool]:
 def _decode(data: bytes, path: Path) -> str:
     """``data`` as text with Unix line ends. A few damaged bytes cost a warning, not the file."""
     # A statistical detector would take some valid UTF-8 and Windows-1252 for other code pages.
-    encoding = json.detect_encoding(data) if data.startswith(_BYTE_ORDER_MARKS) else "utf-8"
+    encoding: str = json.detect_encoding(data) if data.startswith(_BYTE_ORDER_MARKS) else "utf-8"
     even, odd = data[:4096:2], data[1:4096:2]
     if encoding == "utf-8" and 4 * abs(lead := even.count(0) - odd.count(0)) > len(odd):
         encoding = "utf-16-be" if lead > 0 else "utf-16-le"  # ASCII's high bytes are zero

@@ -49,9 +49,10 @@ class Inputs:
     def __init__(self, model: nn.Module, pad: int | None = None) -> None:
         self.parameters = inspect.signature(model.forward).parameters
         self.kinds = [parameter.kind for parameter in self.parameters.values()]
-        self.config: Any = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
+        self.config = config
         self.is_transformers = hasattr(self.config, "get_text_config")
-        text = self.config.get_text_config() if self.is_transformers else None
+        text = config.get_text_config() if self.is_transformers else None
         self.pad = getattr(text, "pad_token_id", None) if pad is None else pad
         self.bos = getattr(text, "bos_token_id", None)
         self.has_decoder_input = bool(getattr(self.config, "is_encoder_decoder", False))
