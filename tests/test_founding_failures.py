@@ -1,4 +1,4 @@
-"""The five failures that docs/failures.md describes, each with what must hold here."""
+"""The five failures that docs/design.md describes, each with what must hold here."""
 
 import asyncio
 import copy

@@ -15,7 +15,7 @@ import qbackends
 from . import llamacpp
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FREE = "Linears that cost nothing"
+FREE = "transformers without matmuls"
 
 
 def request(ids, count):

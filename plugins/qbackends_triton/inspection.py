@@ -34,7 +34,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Every group that is no multiple of 16 is like 24, and every code book like NF4.
 _GROUPS = (16, 32, 64, 128, 256, 0, 24)
 _LEVELS = qbackends.Scheme.parse("nf4").levels or ()
-_OUTPUTS = (1, 1 << 20)  # too few to fill any card, and enough for all
+_OUTPUTS = (1, 8192, 1 << 20)  # too few to fill any card, about enough, and enough for all
 
 _TENSOR_CORE = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
 _WIDE_LOAD = re.compile(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\.|_load_dwordx4")
@@ -112,7 +112,7 @@ def _shuffles_operands(ptx: str) -> bool:
 def chosen(card: Card, full: bool) -> list[Variant]:
     """All variants, or the first of each kernel for float16 and int4 in groups of 128."""
     if not full:
-        usual = tiles.variants(card, Layout(4, 128), torch.float16, _OUTPUTS[1])
+        usual = tiles.variants(card, Layout(4, 128), torch.float16, _OUTPUTS[-1])
         return list({variant.kernel: variant for variant in reversed(usual)}.values())[::-1]
     layouts = [Layout(*kind) for kind in itertools.product((4, 8, 3, 2), _GROUPS, (False, True))]
     layouts += [Layout(4, group, levels=_LEVELS) for group in _GROUPS]

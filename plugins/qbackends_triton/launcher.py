@@ -49,16 +49,14 @@ def build(variant: Variant, target: GPUTarget, spills: Callable[[Any], int]) -> 
     }
     options = {
         "num_warps": variant.warps,
-        "num_stages": max(1, variant.stages),
+        "num_stages": variant.stages,
         "enable_fp_fusion": True,
     }
-    if variant.registers:
-        options["maxnreg"] = variant.registers
     if variant.kernel == "gather":  # only a debug build keeps its assertion
         options |= {"debug": True, "sanitize_overflow": False}
     source = ASTSource(function, signature, constants, aligned)
     compiled = triton.compile(source, target, options)
-    if target.backend == "cuda" and not variant.registers and spills(compiled):
+    if target.backend == "cuda" and spills(compiled):
         # ptxas spills a little where that fits one more program on a multiprocessor. A stated
         # limit stops it, but makes kernels that did not spill take far more registers.
         compiled = triton.compile(source, target, options | {"maxnreg": _MOST_REGISTERS})

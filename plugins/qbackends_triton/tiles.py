@@ -71,6 +71,7 @@ class Variant:
         rows, outputs: the tile of the result that one program makes.
         chunks: the chunks that a program reads in one step of its loop.
         stages: the steps whose loads are under way at once, through shared memory.
+        prefetch: ``skinny`` loads its inputs a step ahead, as it always does its weights.
     """
 
     kernel: str
@@ -81,8 +82,7 @@ class Variant:
     rows: int = 1
     chunks: int = 1
     stages: int = 1
-    registers: int = 0
-    scaled: bool = False
+    prefetch: bool = False
 
     def constants(self, ptx: bool) -> dict[str, int | str]:
         """The values of compile-time arguments, by name. A kernel takes those that it names."""
@@ -93,7 +93,7 @@ class Variant:
             "STAGES": self.stages,
             "SPLITS": MAX_SPLITS,
             "PTX": ptx,
-            "SCALED": self.scaled,
+            "PREFETCH": self.prefetch,
         }
         if layout := self.layout:
             constants |= {"BITS": layout.bits, "GROUP": layout.group, "FINE": layout.fine}
@@ -206,12 +206,15 @@ def _has_mma(card: Card, layout: Layout, dtype: torch.dtype) -> bool:
 
 
 def _skinny(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
-    programs = ceil_div(n, 16) / card.processors
-    if rows == 8:
-        warps, outputs, stages = (8, 16, 1) if programs <= 2 else (4, 16, int(programs <= 5))
-    else:
-        warps, outputs, stages = 4, 16 if programs <= 5 else 32, 0
-    return Variant("skinny", dtype, layout, warps, outputs, rows, chunks=warps, stages=stages)
+    """The most loads in flight with which all programs are still resident at once.
+
+    A second wave of programs would leave most of the card idle. The limits were timed on an H100.
+    """
+    crowd = ceil_div(n, 16) / card.processors  # programs of 16 outputs to a multiprocessor
+    warps = 8 if rows == 8 and crowd <= 2 else 4
+    outputs = 32 if rows == 16 and crowd > 5 and _mma_rows(layout, dtype) == 64 else 16
+    prefetch = rows == 8 and crowd <= 5
+    return Variant("skinny", dtype, layout, warps, outputs, rows, warps, prefetch=prefetch)
 
 
 def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:

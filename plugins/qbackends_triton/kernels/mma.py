@@ -31,7 +31,6 @@ def mma(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STAGES: tl.constexpr,
-    SCALED: tl.constexpr,
 ) -> None:
     """A program sums ``steps`` chunks, for ROWS rows and OUTPUTS outputs.
 
@@ -64,16 +63,15 @@ def mma(
             if GROUP > 0:
                 grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, FINE)
             scale, zero = scale_and_zero(grid, FINE, BOOK)
-            dot = sums if SCALED else tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            dot = tl.full((OUTPUTS, ROWS), 0, tl.float32)
             for plane in tl.static_range(run, run + SHARE):
                 first = start + plane * PLANE
                 inside_x = (first + within < k)[:, None] & (rows < m)[None, :]
                 values = tl.load(lines + first, mask=inside_x, other=0.0)
                 dot = _multiply(
-                    elements, scale, zero, magic, levels, values, dot,
-                    plane * BITS, BITS, BOOK, PTX, SCALED,
-                )  # fmt: skip
-            sums = dot if SCALED else tl.fma(dot, scale[:, None], sums)
+                    elements, zero, magic, levels, values, dot, plane * BITS, BITS, BOOK, PTX
+                )
+            sums = tl.fma(dot, scale[:, None], sums)
     if tl.num_programs(1) == 1:
         _write(y, sums, first_row, outputs, m, n)
     else:
@@ -105,7 +103,6 @@ def _write(
 @inline
 def _multiply(
     elements: tl.tensor,
-    scale: tl.tensor,
     zero: tl.tensor,
     magic: tl.tensor,
     levels: tl.tensor,
@@ -115,7 +112,6 @@ def _multiply(
     BITS: tl.constexpr,
     BOOK: tl.constexpr,
     PTX: tl.constexpr,
-    SCALED: tl.constexpr,
 ) -> tl.tensor:
     """``dot`` plus one plane's weights, at a scale of 1, times ``values``."""
     BFLOAT: tl.constexpr = values.dtype != tl.float16
@@ -132,8 +128,6 @@ def _multiply(
         )
     else:
         weights = decode(elements, zero[:, None], magic, levels, SHIFT, BITS, BOOK, PTX)
-    if SCALED:
-        weights = weights.to(tl.float32) * scale[:, None]
     if values.dtype == tl.float32:
         # Three bfloat16 numbers hold the 24 bits of a float32. TF32 would keep 11.
         for _ in tl.static_range(3):

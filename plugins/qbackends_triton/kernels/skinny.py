@@ -30,7 +30,7 @@ def skinny(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     CHUNKS: tl.constexpr,
-    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """A program sums all of K for OUTPUTS outputs. In each step, each of its warps takes a chunk.
 
@@ -62,52 +62,33 @@ def skinny(
     left = tl.where(rows < m, k, 0) - pair * 2
 
     sums = tl.full((OUTPUTS // 8 * THREADS, ROWS // 4), 0, tl.float32)
-    if STAGES <= 1:
-        words, grid = _fetch(
-            weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
-        )
-    if STAGES == 1:
+    words, grid = _fetch(
+        weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
+    )
+    if PREFETCH:
         values = _inputs(inputs, left, BITS, PLANE)
-    for step in tl.range(steps, num_stages=max(1, STAGES)):
-        if STAGES != 1:
+    for step in range(steps):
+        # The next step's weights travel while this step's are multiplied. With PREFETCH its inputs
+        # do too, which takes more registers.
+        if not PREFETCH:
             values = _inputs(inputs, left, BITS, PLANE)
-        if STAGES > 1:
-            words, grid = _fetch(
-                weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
-            )
-            sums = _accumulate(
-                sums, words, grid, values, magic, levels, HALF, BITS, FINE, BOOK, SHARE, PTX, CHUNKS
-            )
         weights += n.to(tl.int64) * (CHUNKS * PLANE // 2)
         inputs += CHUNKS * CHUNK // 2
         start += CHUNKS * CHUNK
         left -= CHUNKS * CHUNK
-        if STAGES <= 1:
-            next_words, next_grid = _fetch(
-                weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
+        next_words, next_grid = _fetch(
+            weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
+        )
+        if PREFETCH:
+            next_values = _inputs(inputs, left, BITS, PLANE)
+        # Without a branch here, the compiler moves those loads to the end of the step.
+        if step * (CHUNKS * CHUNK) < k:
+            sums = _accumulate(
+                sums, words, grid, values, magic, levels, HALF, BITS, FINE, BOOK, SHARE, PTX, CHUNKS
             )
-            if STAGES == 1:
-                next_values = _inputs(inputs, left, BITS, PLANE)
-            # Without a branch here, the compiler moves those loads to the end of the step.
-            if step * (CHUNKS * CHUNK) < k:
-                sums = _accumulate(
-                    sums,
-                    words,
-                    grid,
-                    values,
-                    magic,
-                    levels,
-                    HALF,
-                    BITS,
-                    FINE,
-                    BOOK,
-                    SHARE,
-                    PTX,
-                    CHUNKS,
-                )
-            words, grid = next_words, next_grid
-            if STAGES == 1:
-                values = next_values
+        words, grid = next_words, next_grid
+        if PREFETCH:
+            values = next_values
 
     total = tl.reduce(tl.reshape(sums, (OUTPUTS // 8, CHUNKS, 8, 4, ROWS // 8, 2)), 1, ADD)
     total = tl.reshape(tl.permute(total, (3, 2, 4, 0, 1)), (ROWS, OUTPUTS))
