@@ -215,7 +215,8 @@ class Quantizer(HfQuantizer):
         from ..checkpoints.load import assemble, parse_device, parse_dtype
         from ..checkpoints.source import Source
 
-        vars(self).pop("_reveal")()  # the quantizer stays with the model, and is pickled with it
+        self._reveal()
+        del self._reveal  # the quantizer stays with the model, and is pickled with it
         places = self._device_map
         is_single = places and not is_spread(places)
         device = parse_device(next(iter(places.values())) if is_single else "cpu")
