@@ -107,6 +107,7 @@ class Scheduler:
             yield self._steps(resident, entry)
 
     def _steps(self, resident: ExitStack, entry: torch.device) -> Iterator[None]:
+        """Serve each stop, with only the weights of its own block loaded and on the device."""
         unit = None
         while (stop := self._next_stop()) is not None:
             if (needed := self.block_of.get(stop, (stop, ""))[0]) is not unit:
@@ -179,16 +180,11 @@ class Scheduler:
                 is_residual &= self._is_residual(layer, pair, inputs[0].shape[:-1].numel())
         inputs = statistics.inputs_at(layer, self.pairs)
         same = self._shared is not None and self._shared.describes(inputs)
-        with_drift, is_residual, same = map(
-            all, zip(*distributed.gather((with_drift, is_residual, same)), strict=True)
-        )
+        votes = distributed.gather((with_drift, is_residual, same))  # every rank must agree
+        with_drift, is_residual, same = map(all, zip(*votes, strict=True))
         is_residual &= with_drift
-        if (
-            self._shared
-            and same
-            and not is_residual
-            and with_drift == (self._shared.sums.cross is not None)
-        ):
+        is_reusable = same and not is_residual
+        if is_reusable and self._shared and with_drift == (self._shared.sums.cross is not None):
             return self._shared.sums
         self._shared = None  # free the old sums before the new ones are allocated
         sums = statistics.collect(target, matrix, self.pairs, with_drift, is_residual)
@@ -212,10 +208,8 @@ class Scheduler:
             return forward(*args, **kwargs)
         probe = self._probe = blocks.ResidualProbe(hidden)
         result = forward(*args, **kwargs)
-        self.residual_layers[type(block)], self._probe = (
-            probe.residual_layers(streams.first_tensor(result)),
-            None,
-        )
+        self.residual_layers[type(block)] = probe.residual_layers(streams.first_tensor(result))
+        self._probe = None
         return result
 
     def _call_part(
