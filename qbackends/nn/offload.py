@@ -11,8 +11,6 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from ..integrations.accelerate import execution_device as execution_device
-from ..integrations.accelerate import offloading_hook as offloading_hook
 from ..interface import LayerSpec, QuantLinear
 from ..weight import QuantWeight
 

@@ -10,14 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Error, WeightError
-from ..integrations import pytorch
 from ..integrations.layers import RunsOnLocalTensors
 from .derived import Derived
 from .linear import Linear
 from .slicing import cut as cut
 from .slicing import local_scheme as local_scheme
-
-is_distributed = pytorch.is_dtensor
 
 
 class Sharded(Derived, RunsOnLocalTensors):
