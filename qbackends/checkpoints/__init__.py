@@ -1,1 +1,1 @@
-"""Checkpoint folders <-> models: finding and checking files, ``load`` and ``save``."""
+"""Reading checkpoints into models and writing models to checkpoints: ``load`` and ``save``."""

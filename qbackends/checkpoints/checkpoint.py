@@ -1,4 +1,4 @@
-"""A checkpoint as it lies on disk: its settings, its format, and its tensors by layer."""
+"""A stored checkpoint: its settings, its format, and its tensors grouped into layers."""
 
 from __future__ import annotations
 
@@ -15,29 +15,14 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, Error
-from ..formats import (
-    Format,
-    Settings,
-    autoround,
-    awq,
-    bitsandbytes,
-    chatglm,
-    compressed_tensors,
-    gptq,
-)
+from ..formats import Format, Settings, registry
 from ..formats.base import FLOATS
 from ..model.plan import matches
 from ..weight import QuantWeight
-from . import native
-from .containers.folder import ADAPTER, locate, locate_config, open_weights
-from .containers.hub import Hub
+from .containers import Container, Entry, Hub, open_container
+from .containers.finite import not_finite, spoils
+from .containers.folder import ADAPTER, locate_config
 from .containers.jsonfile import read_json, tidied
-from .containers.tensor_files import Entry
-
-FORMATS = {
-    module.FORMAT.name: module.FORMAT
-    for module in (gptq, awq, compressed_tensors, bitsandbytes, chatglm, native)
-}
 
 UNAPPLIED_ADAPTER = (
     "It holds a PEFT adapter, which is not applied: these are the base model's weights. "
@@ -47,7 +32,6 @@ UNAPPLIED_ADAPTER = (
 _SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
 _SECTIONS = ("quantization_config", "compression_config")
 _TOP_LEVEL = ("wbits", "groupsize", "quantization_bit")
-_ALIASES = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors"}
 
 
 def dotted(*parts: object) -> str:
@@ -58,8 +42,8 @@ def dotted(*parts: object) -> str:
 class Layer(Mapping[str, Tensor]):
     """A stored quantized layer. Looking a tensor up reads it."""
 
-    def __init__(self, name: str, layout: Format, settings: Settings) -> None:
-        self.name, self.format, self.settings = name, layout, replace(settings, layer=name)
+    def __init__(self, name: str, format: Format, settings: Settings) -> None:
+        self.name, self.format, self.settings = name, format, replace(settings, layer=name)
         self.entries: dict[str, Entry] = {}
 
     def __getitem__(self, suffix: str) -> Tensor:
@@ -81,7 +65,7 @@ class Layer(Mapping[str, Tensor]):
     def decode(
         self, in_features: int | None = None, device: torch.device | None = None
     ) -> QuantWeight:
-        """Read and check the weight. A card, if given, repacks it far sooner than the CPU would."""
+        """Read and check the weight. It is repacked on ``device``, as a GPU does that faster."""
         tensors = dict(self)
         # Some accelerators have no float64.
         if device is not None and all(t.dtype != torch.float64 for t in tensors.values()):
@@ -119,11 +103,10 @@ def files_of(entries: Iterable[Entry]) -> str:
 
 
 class Checkpoint:
-    """Opening one reads its settings and its files' headers, and no tensor.
+    """A checkpoint in a container. Opening one reads settings and headers, but no tensor.
 
     Attributes:
         repo: its hub id, if it came from the hub.
-        is_folder: False if one weights file was named, which may lie among unrelated ones.
         config: the model's config, less its quantization settings.
         given_config: the caller's config object, if there was one.
         format: None for a float checkpoint.
@@ -134,7 +117,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Container,
         *,
         config: Any = None,
         ignore: Iterable[str] = (),
@@ -143,40 +126,41 @@ class Checkpoint:
         whole: bool = False,
     ) -> None:
         hub = hub or Hub()
-        self.folder, named, self.repo = locate(path, hub, subfolder, whole)
-        self.is_folder = named is None
+        if not isinstance(path, Container):
+            path = open_container(path, hub, subfolder, whole)
+        self.container, self.folder, self.repo = path, path.folder, path.repo
         self.notes: list[str] = []
-        self.config_file = self.folder / "config.json"
-        self.config = read_json(self.config_file) if self.config_file.exists() else {}
-        self.settings = Settings(self._take_settings(), self.note)
+        self.config_file, self.config = path.settings_file(), path.settings() or {}
+        values = self._take_settings()
         self.given_config = config if hasattr(config, "to_dict") else None
         if config is not None:
             if self.given_config is None:
                 self.config_file = locate_config(config, hub)
             self.config = config.to_dict() if self.given_config else read_json(self.config_file)
-            self.settings = Settings(self._take_settings() | dict(self.settings.values), self.note)
+            values = self._take_settings() | values
+        self.settings = Settings(values, self.note, model_type=self.config.get("model_type"))
         with self._blame_settings():
-            self.settings = Settings(autoround.translate(self.settings), self.note)
-            labelled = _labelled(self.settings)
+            for format in registry.FORMATS:
+                self.settings = format.translate(self.settings)
+            labelled = registry.labelled(self.settings)
             if labelled is not None:
                 labelled.check(self.settings)
-            hint = self.settings.get("model_file_base_name")
-        self.entries = open_weights(self.folder, named, str(hint))
-        if named is None and (self.folder / ADAPTER).is_file():
+        self.entries = path.entries(str(self.settings.get("model_file_base_name")))
+        if path.file is None and path.settings_file(ADAPTER).is_file():
             self.note(UNAPPLIED_ADAPTER)
         self.floats = {
             key: entry
             for key, entry in self.entries.items()
             if not any(matches(pattern, key) for pattern in ignore)
         }
-        self.format = self._detect(labelled)
+        self.format = registry.detect(self.floats, self.settings)
         self.layers: dict[str, Layer] = {}
         if self.format is not None:
             with self._blame_settings():
                 self.format.check(self.settings)
             self._group(self.format)
-        if labelled not in (None, self.format):
-            found = self.format.name if self.format else "float"
+        if labelled is not None and labelled is not self.format:
+            found = (self.format or registry.UNQUANTIZED).name
             self.note(f"The settings say {labelled.name}, but the tensors are {found}.")
 
     @property
@@ -233,10 +217,10 @@ class Checkpoint:
                 elif word in _TOP_LEVEL:
                     found.append((self.config_file, {word: table.pop(key) or None}))
                 elif word == "model_type":
-                    table[word] = _model_type(table.pop(key))
+                    table[word] = _lower(table.pop(key))
         for name in _SETTINGS_FILES:
-            if (file := self.folder / name).is_file():
-                found.append((file, read_json(file)))
+            if (section := self.container.settings(name)) is not None:
+                found.append((self.container.settings_file(name), section))
         merged: dict[str, Any] = {}
         for file, section in found:
             if section is not None and not isinstance(section, dict):
@@ -254,84 +238,19 @@ class Checkpoint:
                 self._settings_files.append(file)
         return merged
 
-    def _detect(self, labelled: Format | None) -> Format | None:
-        def stores(*suffixes: str) -> bool:
-            return any(_split(key, suffixes) for key in self.floats)
-
-        if labelled is not None and stores(*labelled.marks):
-            return labelled
-        # Our modules may hold floats alone, after `dequantize` on a model that has an adapter.
-        has_ours = stores("act.scales") or any(map(native.is_marker, self.floats.values()))
-        if labelled is native.FORMAT and has_ours and not stores("qweight", "weight_packed"):
-            return labelled
-        for key, entry in self.floats.items():
-            if split := _split(key, ("qweight",)):
-                scales = self.floats.get(dotted(split[0], "scales"))
-                columns = tuple(8 * size for size in entry.shape[1:])
-                return awq.FORMAT if scales and scales.shape[1:] == columns else gptq.FORMAT
-        if stores("weight_packed"):
-            return compressed_tensors.FORMAT
-        if self.settings.get("quantization_bit") or self.config.get("model_type") == "chatglm":
-            candidates = [chatglm.FORMAT, bitsandbytes.FORMAT]
-        else:
-            candidates = [bitsandbytes.FORMAT]
-        if any(map(native.is_marker, self.floats.values())):
-            candidates.append(native.FORMAT)
-        return next((layout for layout in candidates if stores(*layout.marks)), None)
-
-    def _group(self, layout: Format) -> None:
-        names = [split[0] for key in self.floats if (split := _split(key, layout.marks))]
-        # Integers under a float weight's name are a layer that has lost its other tensors.
-        for key, entry in self.floats.items():
-            if "weight" in layout.shares and (split := _split(key, ("weight",))):
-                alone = layout is native.FORMAT and dotted(split[0], "scales") not in self.floats
-                if not entry.dtype.is_floating_point and not alone:
-                    names.append(split[0])
-        for name in dict.fromkeys(names):
-            layer = self.layers[name] = Layer(name, layout, self.settings)
-            for suffix in (*layout.marks, *layout.shares):
-                if (key := dotted(name, suffix)) in self.floats:
-                    layer.entries[suffix] = self.floats.pop(key)
-        lacking = [layer for layer in self.layers.values() if "g_idx" not in layer]
-        if 0 < len(lacking) < len(self.layers):
-            raise lacking[0].error("'g_idx' is missing, though other layers have one")
+    def _group(self, format: Format) -> None:
+        """Move the tensors of each quantized layer from ``floats`` to ``layers``."""
+        for prefix in format.layer_prefixes(self.floats):
+            layer = Layer(prefix.removesuffix("."), format, self.settings)
+            self.layers[layer.name] = layer
+            for suffix in (*format.marks, *format.shares):
+                if prefix + suffix in self.floats:
+                    layer.entries[suffix] = self.floats.pop(prefix + suffix)
+        for suffix in format.all_or_none:
+            lacking = [layer for layer in self.layers.values() if suffix not in layer]
+            if 0 < len(lacking) < len(self.layers):
+                raise lacking[0].error(f"'{suffix}' is missing, though other layers have one")
 
 
-def not_finite(values: Tensor) -> str | None:
-    """The word "NaN" or "inf", if ``values`` holds one."""
-    # A sum is many times quicker than a test of each value, but may overflow.
-    if values.dtype not in FLOATS or math.isfinite(values.sum()) or bool(values.isfinite().all()):
-        return None
-    return "NaN" if bool(values.isnan().any()) else "inf"
-
-
-def spoils(name: str, found: str) -> bool:
-    """Bounds and masks are infinite by design, and an unused tensor may never have been set."""
-    role = name.rpartition(".")[2]
-    return role.endswith(("weight", "_proj")) or (role, found) == ("bias", "NaN")
-
-
-def _split(key: str, suffixes: Iterable[str]) -> tuple[str, str] | None:
-    for suffix in suffixes:
-        if key == suffix or key.endswith(f".{suffix}"):
-            return key[: -len(suffix)].removesuffix("."), suffix
-    return None
-
-
-def _model_type(value: object) -> object:
+def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
-
-
-def format_named(name: str) -> Format | None:
-    name = name.strip().lower()
-    return FORMATS.get(_ALIASES.get(name, name))
-
-
-def _labelled(settings: Settings) -> Format | None:
-    method = settings.typed(str, "quant_method", "method")
-    if method is not None and format_named(method) is None:
-        raise CheckpointError(
-            f"its format ('quant_method') is {method!r}, which is unknown; we read "
-            + ", ".join(FORMATS)
-        )
-    return None if method is None else format_named(method)

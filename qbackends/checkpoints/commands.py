@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,20 @@ import torch
 
 from .. import samples
 from ..errors import CheckpointError, QuantWarning, UsageError
-from ..formats import Format, compressed_tensors
+from ..formats import Format, LayerInfo, registry
+from ..formats.base import ACTIVATIONS
+from ..formats.shared import BlockFormat
 from ..interface import LayerSpec
 from ..model import swap
 from ..model.plan import make_plan, parse_head
 from ..scheme import Scheme
 from ..selection import Selector
-from . import native, portability, restoring
+from . import restoring
 from .assembly import assemble
-from .checkpoint import FORMATS, UNAPPLIED_ADAPTER, Checkpoint
+from .checkpoint import UNAPPLIED_ADAPTER, Checkpoint
 from .containers import companions
 from .containers.atomic import TOKENIZER
-from .containers.jsonfile import read_json
-from .save import FLOAT, write
+from .save import save_with
 from .source import Source
 
 _CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ _CPU = torch.device("cpu")
 def quantize(
     checkpoint: Checkpoint,
     scheme: str | None,
-    format: str | None,
+    format: Format | None,
     skip: Sequence[str],
     head: str | None,
     calibration: str | Path | None,
@@ -48,20 +48,17 @@ def quantize(
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
     _refuse_adapter(checkpoint)
-    layout = FORMATS.get(format or "")
-    is_shared = layout not in (None, native.FORMAT)
-    scheme = scheme or _default_scheme(layout, calibration is not None)
-    head = head or ("float" if is_shared else "int8")
-    chosen = parse_head(head)
-    if layout is not None:
-        _try_scheme(layout, Scheme.parse(scheme))
+    target = format or registry.FALLBACK
+    scheme = scheme or target.default_scheme(calibration is not None)
+    chosen = parse_head(head) if head else target.default_head
+    _check_scheme(target, Scheme.parse(scheme))
     stored = _exact_dtype(checkpoint)
     source = Source(checkpoint, torch.float32 if calibration else stored, _CPU)
-    if layout is not None and layout.name in portability.BLOCKS_ONLY:
-        names = [target.name for target in make_plan(source.model, scheme, skip, None).targets]
-        skip = [*skip, *portability.outside_blocks(names)]
+    if isinstance(target, BlockFormat):
+        names = [layer.name for layer in make_plan(source.model, scheme, skip, None).targets]
+        skip = [*skip, *target.must_skip(names)]
     model = assemble(source, _storage(), scheme, skip, chosen, calibration, options)
-    if format == FLOAT:  # only float32 holds every dequantized value
+    if format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
         return model.float()
     return model.to(stored) if calibration else model
 
@@ -73,12 +70,12 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """
     _refuse_adapter(checkpoint)
     source = Source(checkpoint, dtype or _exact_dtype(checkpoint), _CPU)
-    if dropped := source.layout.dropped + ([] if dtype else source.layout.cache_scales):
+    if dropped := source.match.dropped + ([] if dtype else source.match.cache_scales):
         raise CheckpointError(
             f"Converting would lose {len(dropped)} tensors that {type(source.model).__name__} does "
             f"not use, such as '{dropped[0]}'. To drop them, name them with --ignore."
         )
-    if compressed_tensors.ACTIVATIONS in checkpoint.notes and not dtype:
+    if ACTIVATIONS in checkpoint.notes and not dtype:
         raise CheckpointError(
             "Converting would lose this checkpoint's activation quantization. To keep its weights "
             "alone, use --format float, or qbackends.load and then qbackends.save."
@@ -90,12 +87,13 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     return model
 
 
-def write_beside(model: Any, checkpoint: Checkpoint, out: Path, format: str | None) -> str:
+def save_beside(model: Any, checkpoint: Checkpoint, out: Path, format: Format | None) -> str:
     """Save ``model``, with the other files of the checkpoint that it came from."""
-    files = _other_files(checkpoint, out.expanduser())
+    entries, model_type = checkpoint.entries.values(), checkpoint.config.get("model_type")
+    files = checkpoint.container.companions(entries, model_type, out.expanduser())
     copied = [name for name, goes in files.items() if goes]
     add_files = partial(companions.copy, checkpoint.folder, copied, out.expanduser())
-    written = write(model, out, format, add_files)
+    written = save_with(model, out, format, add_files)
     if left := [name for name, goes in files.items() if not goes]:
         warnings.warn(
             f"These were taken for other forms of the model in {checkpoint.folder}, or for the "
@@ -126,13 +124,6 @@ def _refuse_adapter(checkpoint: Checkpoint) -> None:
         )
 
 
-def _default_scheme(layout: Format | None, calibrated: bool) -> str:
-    name = layout.name if layout else None
-    if name == "bitsandbytes":
-        return "nf4" if calibrated else "int8"
-    return "int4" if calibrated or name in portability.BLOCKS_ONLY else "int8"
-
-
 def _storage() -> Selector:
     """The reference backend keeps the canonical tensors, so saving unpacks nothing."""
     return Selector("reference")
@@ -145,30 +136,9 @@ def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return first
 
 
-def _try_scheme(layout: Format, scheme: Scheme) -> None:
-    """Refuse now what ``layout`` would refuse after all the work."""
-    assert layout.encode is not None
+def _check_scheme(format: Format, scheme: Scheme) -> None:
+    """Refuse now a scheme that ``format`` would refuse after all the work."""
     spec = LayerSpec(scheme, 32 * min(scheme.group_size or 1, 4096), 32, _CPU, torch.float32)
-    try:
-        layout.encode(samples.random_weight(spec))
-    except CheckpointError as error:
-        raise CheckpointError(f"The format '{layout.name}' cannot be used: {error}.") from None
-
-
-def _other_files(checkpoint: Checkpoint, out: Path) -> dict[str, bool]:
-    """The files beside the weights and their settings, and whether each goes with the model."""
-    folder, kind = checkpoint.folder, checkpoint.config.get("model_type")
-    if not checkpoint.is_folder:
-        names = [*folder.glob("*"), *folder.glob(f"{companions.TEMPLATES}/*")]
-        found = [file.relative_to(folder).as_posix() for file in names if file.is_file()]
-        return dict.fromkeys(filter(companions.is_essential, found), True)
-
-    def is_copy(path: Path) -> bool:
-        with suppress(CheckpointError):  # it has no config, or another library's
-            if kind is not None and read_json(path / "config.json").get("model_type") == kind:
-                return True
-        return path.resolve() == out.resolve()
-
-    read = {entry.file.name for entry in checkpoint.entries.values()}
-    files = companions.listed(folder, is_copy)
-    return {n: goes for n, goes in files if n not in read and not n.endswith(".index.json")}
+    layer = LayerInfo("", "", scheme, spec.in_features, 32, partial(samples.random_weight, spec))
+    if cause := registry.unsupported(format, [scheme]) or format.layer_refusal(layer):
+        raise CheckpointError(f"The format '{format.name}' cannot be used: {cause}.")

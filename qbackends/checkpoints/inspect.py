@@ -10,12 +10,13 @@ import torch
 
 from ..errors import CheckpointError, Error
 from ..formats.base import FLOATS
+from ..formats.registry import UNQUANTIZED
 from ..progress import track
 from ..weight import row_blocks
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint
-from .containers.tensor_files import Entry
-from .matching import Layout
+from .containers import Entry
+from .matching import Match
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Share:
 
 @dataclass
 class Findings:
-    """``damage`` stops a load or spoils its result. ``suspicions`` are what a load warns of."""
+    """What ``examine`` found. ``damage`` stops or spoils a load, and ``suspicions`` only warn."""
 
     path: str
     format: str
@@ -47,7 +48,7 @@ def examine(checkpoint: Checkpoint) -> Findings:
     files = dict.fromkeys(entry.file for entry in checkpoint.entries.values())
     found = Findings(
         path=str(checkpoint.folder),
-        format=checkpoint.format.name if checkpoint.format else "float",
+        format=(checkpoint.format or UNQUANTIZED).name,
         model_type=checkpoint.config.get("model_type"),
         files={file.name: file.stat().st_size for file in files},
         suspicions=checkpoint.notes,
@@ -85,7 +86,7 @@ def _match_config(checkpoint: Checkpoint, found: Findings) -> dict[str, int]:
     found.checked_against_config = True
     try:
         config_limits.check(outline.config.to_dict(), checkpoint.config_file)
-        return Layout(checkpoint, outline).inputs
+        return Match(checkpoint, outline).inputs
     except CheckpointError as error:
         found.damage.append(str(error))
         return {}

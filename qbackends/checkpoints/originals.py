@@ -1,4 +1,4 @@
-"""Tell whether a folder holds the float model that a quantized one was made from."""
+"""Keep a save from replacing the float original of a model, or a config that is no model's."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, UsageError
 from ..model.dequantize import WAS_QUANTIZED
 from ..model.mark import ORIGIN, pretrained
 from ..nn.linear import Linear
 from .checkpoint import Checkpoint
+from .containers import Entry, Folder
 from .containers.atomic import is_weights
 from .containers.folder import SUFFIXES
-from .containers.tensor_files import Entry, open_tensors
+from .containers.tensor_files import open_tensors
 
 DEQUANTIZED = {"qbackends": "dequantized"}
 """The metadata of a float file that we wrote from rounded weights, and that is no original."""
@@ -29,7 +30,36 @@ _ALIKE = 0.7
 """The cosine between a weight and its rounding is 0.8 or more, even in two bits."""
 
 
-def is_float_original(model: nn.Module, folder: Path, writes_floats: bool) -> bool:
+def protect(model: nn.Module, folder: Path, writes_floats: bool) -> None:
+    """Raise if saving ``model`` to ``folder`` would lose something that cannot be made again."""
+    if _is_float_original(model, folder, writes_floats):
+        raise UsageError(
+            f"Saving to {folder} would replace the float model that this one was made from, or one "
+            "much like it, and rounding cannot be undone. Give another folder, or delete the float "
+            "weights first."
+        )
+    if _has_foreign_config(folder):
+        raise UsageError(
+            f"Saving to {folder} would replace its config.json, which is not a model's. "
+            "Give another folder, or move that file."
+        )
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether ``folder`` holds weights that a save would replace."""
+    return any(map(is_weights, folder.glob("*")))
+
+
+def _has_foreign_config(folder: Path) -> bool:
+    try:
+        keys = {key.strip().lower() for key in Folder(folder).settings() or ()}
+    except CheckpointError:  # a damaged one is no loss
+        return False
+    is_models = not keys.isdisjoint({"model_type", "architectures", "quantization_config"})
+    return bool(keys) and not is_models and not has_weights(folder)
+
+
+def _is_float_original(model: nn.Module, folder: Path, writes_floats: bool) -> bool:
     """Whether saving ``model`` to ``folder`` would lose float weights that it holds rounded.
 
     A path cannot settle that alone: it may be relative, the folder may have been renamed, and a

@@ -44,12 +44,12 @@ def convert(
     from ..checkpoints.assembly import parse_dtype
     from ..checkpoints.checkpoint import Checkpoint
     from ..checkpoints.containers.hub import Hub
-    from ..checkpoints.save import FLOAT, parse_format
+    from ..formats import registry
 
-    format = parse_format(format)
-    if dtype is not None and format != FLOAT:
+    named = None if format is None else registry.writable(format)
+    if dtype is not None and named is not registry.UNQUANTIZED:
         raise UsageError("--dtype is that of a float checkpoint. Add --format float, or drop it.")
-    wanted: Any = parse_dtype(dtype, torch.device("cpu")) if format == FLOAT else None
+    wanted: Any = parse_dtype(dtype, torch.device("cpu")) if named is registry.UNQUANTIZED else None
     check_output(out)
     checkpoint = Checkpoint(
         source, config=config, ignore=ignore or (), hub=Hub(revision), whole=True
@@ -57,7 +57,7 @@ def convert(
     if checkpoint.format is None:
         raise UsageError(f"{source} is a float checkpoint. Use `qbackends quantize`.")
     wanted = checkpoint.float_dtypes()[0] if wanted == "auto" else wanted
-    written = commands.write_beside(commands.convert(checkpoint, wanted), checkpoint, out, format)
+    written = commands.save_beside(commands.convert(checkpoint, wanted), checkpoint, out, named)
     is_exact = wanted is None or wanted.itemsize > 2
     fate = "unchanged" if is_exact else f"rounded to {str(wanted).removeprefix('torch.')}"
     print(escape(f"Wrote {out}: {checkpoint.format.name} -> {written}, with every weight {fate}."))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from .convert import Revision
-from .printing import escape
+from .printing import escape, plain_console
 
 
 def inspect(
@@ -21,25 +21,31 @@ def inspect(
     from ..checkpoints.inspect import examine
 
     found = examine(Checkpoint(checkpoint, hub=Hub(revision)))
-    print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(map(escape, _lines(found))))
+    if as_json:
+        print(json.dumps(asdict(found), indent=2))
+    else:
+        _show(found)
     if found.damage:
         raise typer.Exit(1)
 
 
-def _lines(found: Any) -> list[str]:
+def _show(found: Any) -> None:
+    from rich.table import Column, Table
+
     from ..reporting import size_text
 
     lines = [found.path, f"Format: {found.format}", f"Model: {found.model_type or 'unknown'}"]
     lines += [f"File: {name}, {size_text(nbytes)}" for name, nbytes in found.files.items()]
-    for unit, table in (("layers", found.quantized), ("tensors", found.floats)):
-        lines += [
-            f"  {kind:<26}{share.count:>6} {unit:<8}{share.weights:>16,} weights"
-            f"{size_text(share.nbytes):>13}"
-            f"{8 * share.nbytes / max(share.weights, 1):>7.2f} bits each"
-            for kind, share in table.items()
-        ]
+    print(*map(escape, lines), sep="\n")
+    headers = ("count", "weights", "size", "bits each")
+    table = Table("stored as", *(Column(header, justify="right") for header in headers))
+    for unit, shares in (("layers", found.quantized), ("tensors", found.floats)):
+        for kind, share in shares.items():
+            size, bits = size_text(share.nbytes), 8 * share.nbytes / max(share.weights, 1)
+            table.add_row(kind, f"{share.count} {unit}", f"{share.weights:,}", size, f"{bits:.2f}")
+    plain_console().print(table)
     if not found.checked_against_config:
-        lines.append("Names and shapes were not checked: transformers cannot read its config.")
-    lines += [f"Suspect: {note}" for note in found.suspicions]
+        print("Names and shapes were not checked: transformers cannot read its config.")
+    lines = [f"Suspect: {note}" for note in found.suspicions]
     lines += [f"Damage: {problem}" for problem in found.damage]
-    return lines if found.suspicions or found.damage else [*lines, "No damage found."]
+    print(*map(escape, lines or ["No damage found."]), sep="\n")

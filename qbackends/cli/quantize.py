@@ -41,10 +41,10 @@ def quantize(
     from ..checkpoints import commands
     from ..checkpoints.checkpoint import Checkpoint
     from ..checkpoints.containers.hub import Hub
-    from ..checkpoints.save import parse_format
+    from ..formats import registry
     from ..reporting import layers_text, report, saving_text
 
-    format = parse_format(format)
+    named = None if format is None else registry.writable(format)
     check_output(out)
     if calibration is None and (samples or length):
         raise UsageError("--samples and --length size the calibration data. Add --calibration.")
@@ -62,9 +62,9 @@ def quantize(
         ranks = torchrun(device)
     with ranks as (rank, where):
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
-        result = commands.quantize(checkpoint, scheme, format, skip or (), head, data, options)
+        result = commands.quantize(checkpoint, scheme, named, skip or (), head, data, options)
         if rank == 0:
-            written = commands.write_beside(result, checkpoint, out, format)
+            written = commands.save_beside(result, checkpoint, out, named)
             if calibration is not None:
                 journal.discard(resume)
             kinds = layers_text([row.scheme for row in report(result).layers])

@@ -1,5 +1,10 @@
-"""One layer's stored tensors <-> QuantWeight, a file for each format. Nothing here does I/O."""
+"""Checkpoint formats: how quantized layers are stored as tensors and settings.
 
-from .base import Contents, Format, Settings, Tensors
+Each format is one file, and ``registry`` lists them. A format sees tensors, settings and a plain
+description of a model. It never sees a file or the model itself.
+"""
 
-__all__ = ["Contents", "Format", "Settings", "Tensors"]
+from .base import Format, Settings, Tensors
+from .contents import Contents, LayerInfo
+
+__all__ = ["Contents", "Format", "LayerInfo", "Settings", "Tensors"]

@@ -1,11 +1,11 @@
-"""auto-round's own label, under which it stores GPTQ's or AWQ's tensors."""
+"""auto-round's checkpoints, which hold GPTQ's or AWQ's tensors under a label of their own."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 from ..errors import CheckpointError
-from .base import Settings
+from .base import Format, Settings
 
 _FIRST = {"quant_method": "gptq", "checkpoint_format": "gptq"}
 _TRUE_ZEROS = {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}
@@ -17,20 +17,26 @@ _PACKINGS = {
 }
 
 
-def translate(settings: Settings) -> dict[str, Any]:
-    """The settings as GPTQ or AWQ would spell them, if they are auto-round's; else unchanged."""
-    values = dict(settings.values)
-    method = settings.typed(str, "quant_method") or ""
-    if method.removeprefix("intel/").replace("_", "-") != "auto-round":
-        return values
-    packing = settings.typed(str, "packing_format", "backend") or "auto"
-    kind = settings.typed(str, "data_type") or "int"
-    if packing not in _PACKINGS or not kind.startswith("int") or settings.get("super_bits"):
-        raise CheckpointError(
-            f"auto-round packed it as {packing!r}, in {kind!r}; we read its integers in GPTQ's and "
-            "AWQ's packings"
-        )
-    if any(value for key, value in values.items() if "rotation" in key or "hadamard" in key):
-        raise CheckpointError("it needs a rotation at run time, which we lack")
-    # Its `extra_config` gives single layers other settings, as GPTQ's `dynamic` does.
-    return values | _PACKINGS[packing] | {"backend": None, "dynamic": values.get("extra_config")}
+class AutoRound(Format):
+    name = "auto-round"
+
+    def translate(self, settings: Settings) -> Settings:
+        method = settings.typed(str, "quant_method") or ""
+        if method.removeprefix("intel/").replace("_", "-") != self.name:
+            return settings
+        values = dict(settings.values)
+        packing = settings.typed(str, "packing_format", "backend") or "auto"
+        kind = settings.typed(str, "data_type") or "int"
+        if packing not in _PACKINGS or not kind.startswith("int") or settings.get("super_bits"):
+            raise CheckpointError(
+                f"auto-round packed it as {packing!r}, in {kind!r}; we read its integers in "
+                "GPTQ's and AWQ's packings"
+            )
+        if any(value for key, value in values.items() if "rotation" in key or "hadamard" in key):
+            raise CheckpointError("it needs a rotation at run time, which we lack")
+        # Its `extra_config` gives single layers other settings, as GPTQ's `dynamic` does.
+        values |= _PACKINGS[packing] | {"backend": None, "dynamic": values.get("extra_config")}
+        return replace(settings, values=values)
+
+
+FORMAT = AutoRound()

@@ -10,24 +10,16 @@ from torch import Tensor
 from .. import bitpack
 from ..errors import CheckpointError
 from ..weight import QuantWeight, narrowed, row_blocks
-from . import groups
-from .base import FLOATS, Contents, Format, Settings, Tensors, take, take_scales
+from . import groups, shared
+from .base import FLOATS, Settings, Shapes, Tensors, take, take_scales
+from .contents import Contents, LayerInfo
 
 _COLUMN_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def check(settings: Settings) -> None:
-    """Refuse AWQ's other layouts."""
-    version = settings.typed(str, "version", "checkpoint_format", "format") or "gemm"
-    if version != "gemm" or settings.typed(str, "backend") == "llm-awq":
-        version = "llm-awq" if version == "gemm" else version
-        raise CheckpointError(f"its AWQ layout is {version!r}; we read 'gemm'")
-    settings.typed(int, "group_size", "q_group_size")
-
-
 def _unpack(words: Tensor) -> Tensor:
-    """[rows, out / 8] -> uint8 [rows, out]."""
+    """The uint8 codes [rows, out] in the words [rows, out / 8]."""
     nibbles = bitpack.unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
     return torch.flatten(nibbles[:, :, _NIBBLE_OF_COLUMN], 1)
 
@@ -37,7 +29,7 @@ def _pack(codes: Tensor) -> Tensor:
 
 
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """One layer."""
+    """A layer's weight, with its codes packed along the inputs as ours are."""
     qweight = take(tensors, "qweight", (torch.int32,), in_features, None)
     width, words = qweight.shape
     scales = take_scales(tensors, "scales", None, 8 * words)
@@ -52,17 +44,7 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
 
 
 def encode(weight: QuantWeight) -> dict[str, Tensor]:
-    """One layer."""
-    groups.need_integers(weight.scheme)
-    if weight.scheme.bits != 4:
-        raise CheckpointError(f"it holds 4 bits, not {weight.scheme}. Quantize with 'int4'")
-    groups.need_input_order(weight)
-    groups.need_whole_groups(weight)
-    if weight.out_features % 8:
-        raise CheckpointError(
-            f"it packs outputs in eights, and there are {weight.out_features}. "
-            "Use the format 'compressed-tensors'"
-        )
+    """A layer's tensors. AWQ stores zero points even for a symmetric weight."""
     return {
         "qweight": _pack(weight.codes().T),
         "qzeros": _pack(groups.zero_points(weight).T),
@@ -70,25 +52,58 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
     }
 
 
-def _describe(contents: Contents) -> dict[str, Any]:
-    (scheme,) = set(contents.schemes.values())
-    return {
-        "quant_method": "awq",
-        "version": "gemm",
-        "bits": 4,
-        "group_size": scheme.group_size or -1,
-        "zero_point": True,
-        "modules_to_not_convert": list(contents.floats),
-    }
+class AWQ(shared.BlockFormat):
+    name = "awq"
+    marks = ("qweight", "qzeros")
+    shares = ("scales",)
+    has_activation_scales = True
+    decode = staticmethod(decode)
+    encode = staticmethod(encode)
+
+    def check(self, settings: Settings) -> None:
+        version = settings.typed(str, "version", "checkpoint_format", "format") or "gemm"
+        if version != "gemm" or settings.typed(str, "backend") == "llm-awq":
+            version = "llm-awq" if version == "gemm" else version
+            raise CheckpointError(f"its AWQ layout is {version!r}; we read 'gemm'")
+        settings.typed(int, "group_size", "q_group_size")
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        return shared.packed_axis(stored) == "outputs"
+
+    def outputs(self, tensors: Tensors) -> int:
+        return take(tensors, "scales", FLOATS, None, None).shape[1]
+
+    def priority(self, contents: Contents) -> int:
+        return 10
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        if layer.scheme.bits != 4:
+            return f"it holds 4 bits, not {layer.scheme}. Quantize with 'int4'"
+        if layer.out_features % 8:
+            return f"it packs outputs in eights, and there are {layer.out_features}"
+        return (
+            shared.no_conv1d(layer)
+            or shared.no_fp32_layer(layer)
+            or shared.no_codebook(layer)
+            or shared.no_act_order(layer)
+            or shared.no_partial_group(layer)
+        )
+
+    def vllm_refusal(self, contents: Contents) -> str | None:
+        scheme = self.common_scheme(contents)
+        if (scheme.group_size or 32) % 32:
+            return f"its AWQ groups are multiples of 32, and this is {scheme}"
+        return shared.no_float_experts(contents)
+
+    def describe(self, contents: Contents) -> dict[str, Any]:
+        return {
+            "quant_method": self.name,
+            "version": "gemm",
+            "bits": 4,
+            "group_size": self.common_scheme(contents).group_size or -1,
+            "zero_point": True,
+            "modules_to_not_convert": contents.float_names,
+        }
 
 
-FORMAT = Format(
-    "awq",
-    marks=("qweight", "qzeros"),
-    shares=("scales",),
-    outputs=lambda tensors: take(tensors, "scales", FLOATS, None, None).shape[1],
-    decode=decode,
-    check=check,
-    encode=encode,
-    describe=_describe,
-)
+FORMAT = AWQ()

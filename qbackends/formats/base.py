@@ -1,24 +1,40 @@
-"""What every format is made of: its settings, its tensors' names and two pure functions."""
+"""The ``Format`` class, the settings that it is given, and checked access to stored tensors."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, QuantWarning
-from ..scheme import Scheme
 from ..weight import QuantWeight
+from .contents import Contents, LayerInfo
+
+
+class Shaped(Protocol):
+    """A stored tensor that has not been read."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Shapes = Mapping[str, Shaped]
+"""A checkpoint's tensors, by their full names."""
 
 Tensors = Mapping[str, Tensor]
 """One layer's tensors, by what follows the layer's name: "qweight", "weight.absmax"."""
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+ACTIVATIONS = "It asks for rounded activations, and only its weights are quantized here."
+"""The note for a checkpoint that quantizes activations too."""
 
 
 def _warn(message: str) -> None:
@@ -27,16 +43,23 @@ def _warn(message: str) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """A ``quantization_config``. It is often stale or silent, so tensors outrank it.
+    """A ``quantization_config``. It is often stale or incomplete, so the tensors outrank it.
 
     Attributes:
-        note: hears of what can be read but looks damaged or mislabelled.
+        note: called with a message for whatever can be read but looks damaged or mislabelled.
         layer: the name of the layer that is being read, if it is known.
+        model_type: the ``model_type`` in the model's config, if it is known.
     """
 
     values: Mapping[str, Any] = field(default_factory=dict)
     note: Callable[[str], None] = _warn
     layer: str = ""
+    model_type: object = None
+
+    @property
+    def label(self) -> str | None:
+        """The name that the settings give their format, in lower case."""
+        return self.typed(str, "quant_method", "method")  # type: ignore[no-any-return]
 
     def get(self, *spellings: str) -> Any:
         """The first of these keys that has a value, or None."""
@@ -55,37 +78,96 @@ class Settings:
         return value.strip().lower() if isinstance(value, str) else value
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What a writer's settings describe: the linear layers of a model, by their stored names."""
-
-    schemes: Mapping[str, Scheme]
-    floats: tuple[str, ...] = ()
-    act_order: bool = False
-    heads: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Format:
-    """A checkpoint layout. Its functions raise CheckpointError with a bare cause.
+    """A way to store quantized layers. Each format subclasses this in a file of its own.
 
-    Attributes:
-        marks: tensor names that only a quantized layer has.
-        shares: its other tensor names, which float modules may use too.
-        check: refuses the settings of a variant that we do not read.
-        outputs: counts a layer's outputs, without reading its codes.
-        decode: takes ``in_features`` too, where the model knows it.
-        describe: the ``quantization_config`` to write.
+    Reading raises CheckpointError with a bare cause, to which the caller adds the file and the
+    layer. A refusal to write is returned, as a cause and a remedy with no final full stop.
     """
 
     name: str
-    marks: tuple[str, ...]
-    shares: tuple[str, ...]
-    outputs: Callable[[Tensors], int]
-    decode: Callable[[Tensors, Settings, int | None], QuantWeight]
-    check: Callable[[Settings], None] = lambda settings: None
-    encode: Callable[[QuantWeight], dict[str, Tensor]] | None = None
-    describe: Callable[[Contents], dict[str, Any]] | None = None
+    aliases: tuple[str, ...] = ()
+    features: frozenset[str] = frozenset()
+    """The ``Scheme.features`` that it knows. It is never asked about a scheme that has others."""
+    marks: tuple[str, ...] = ()
+    """The names of the tensors that only a quantized layer has."""
+    shares: tuple[str, ...] = ()
+    """The names of a layer's other tensors, which float modules may use too."""
+    all_or_none: tuple[str, ...] = ()
+    """The optional tensors that every layer of a checkpoint must have if one layer does."""
+    has_activation_scales = False
+    """Whether it stores the scales by which some activations' outputs are divided."""
+    writes: Literal["layers", "state_dict", "floats"] | None = None
+    """What ``save`` stores: encoded layers, our modules' state dict or dequantized weights."""
+    settings_file: str | None = None
+    """The file in which its readers expect a second copy of the ``quantization_config``."""
+    default_head: str | None = "int8"
+    """The scheme that the ``quantize`` command gives the head. None leaves it float."""
+
+    # Reading.
+
+    def translate(self, settings: Settings) -> Settings:
+        """Restate settings that bear this format's label but describe another format's tensors."""
+        return settings
+
+    def check(self, settings: Settings) -> None:
+        """Raise for the settings of a variant that we do not read."""
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        """Whether the tensors are in this format, when the label is missing or wrong."""
+        return bool(ending_in(stored, *self.marks))
+
+    def layer_prefixes(self, stored: Shapes) -> list[str]:
+        """The name of each quantized layer with a final dot, or "" for a model of one layer."""
+        found = ending_in(stored, *self.marks)
+        if "weight" in self.shares:
+            # Integers under a float weight's name are a layer that has lost its other tensors.
+            weights = ending_in(stored, "weight")
+            found += [p for p in weights if not stored[f"{p}weight"].dtype.is_floating_point]
+        return list(dict.fromkeys(found))
+
+    def is_header(self, stored: Shaped) -> bool:
+        """Whether a tensor only stands in the place of a matrix that is stored elsewhere."""
+        return False
+
+    def outputs(self, tensors: Tensors) -> int:
+        """The number of a layer's outputs, found without reading its codes."""
+        raise NotImplementedError
+
+    def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
+        """A layer's weight. ``in_features`` is the model's, if that is known."""
+        raise NotImplementedError
+
+    # Writing.
+
+    def priority(self, contents: Contents) -> int:
+        """Its rank when ``save`` chooses a format. The highest comes first, and 0 means never."""
+        return 0
+
+    def refusal(self, contents: Contents) -> str | None:
+        """Why it cannot hold a model exactly, or None. ``save`` asks before it writes anything."""
+        return None
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        """Why it cannot hold one layer exactly, or None."""
+        return None
+
+    def vllm_refusal(self, contents: Contents) -> str | None:
+        """Why vLLM 0.35 on a CUDA card would not open a model that this format holds, or None."""
+        return "it does not read this format"
+
+    def describe(self, contents: Contents) -> dict[str, Any] | None:
+        """The ``quantization_config`` of a model that it holds, or None to write none."""
+        return None
+
+    def default_scheme(self, calibrated: bool) -> str:
+        """The scheme that the ``quantize`` command uses if it is given none."""
+        return "int4" if calibrated else "int8"
+
+
+def ending_in(stored: Shapes, *suffixes: str) -> list[str]:
+    """The prefix of each stored name that ends in one of ``suffixes``. It keeps its final dot."""
+    return [key.removesuffix(s) for key in stored for s in suffixes if f".{key}".endswith(f".{s}")]
 
 
 def take(

@@ -15,9 +15,10 @@ from ..constants import divide
 from ..errors import CheckpointError
 from ..scheme import CODEBOOKS, Scheme
 from ..weight import QuantWeight, narrowed
-from . import groups
-from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
-from .bytewise import swap_nibbles, to_words
+from . import groups, shared
+from .base import FLOATS, INTEGERS, Settings, Tensors, take, take_scales
+from .contents import Contents, LayerInfo
+from .groups import swap_nibbles, to_words
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _BLOCK_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 32)
@@ -54,15 +55,8 @@ def _state(tensors: Tensors) -> tuple[str, dict[str, Any]]:
     return books[0], state
 
 
-def _outputs(tensors: Tensors) -> int:
-    if _is_int8(tensors):
-        return len(take(tensors, "SCB", FLOATS, None))
-    rows: int = _state(tensors)[1]["shape"][0]
-    return rows
-
-
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """One layer, of whichever width its tensors show."""
+    """A layer's weight, in 8 bits or in 4, as its tensors show."""
     if not _is_int8(tensors):
         return _decode_4bit(tensors, in_features)
     codes = take(tensors, "weight", (torch.int8,), None, in_features)
@@ -116,17 +110,14 @@ def _decode_4bit(tensors: Tensors, in_features: int | None) -> QuantWeight:
 
 
 def encode(weight: QuantWeight) -> dict[str, Tensor]:
-    """One layer."""
+    """A layer's tensors. It raises for scales that the format would have to round."""
     scheme = weight.scheme
-    groups.need_input_order(weight)
-    if scheme == Scheme(8):
+    if scheme.codebook is None:
         return {
             "weight": (weight.codes() ^ 0x80).view(torch.int8),
             "SCB": _times_127(weight.scales.float().flatten()),
             "weight_format": torch.tensor(0, dtype=torch.uint8),
         }
-    if scheme.codebook is None:
-        raise CheckpointError(f"it holds 'int8', 'nf4' and 'fp4', not {scheme}. Use one of those")
     block, absmax = _blocks(weight)
     codes = weight.codes().flatten()
     codes = pad(codes, (0, len(codes) % 2))
@@ -172,28 +163,62 @@ def _blocks(weight: QuantWeight) -> tuple[int, Tensor]:
     )
 
 
-def _describe(contents: Contents) -> dict[str, Any]:
-    (book,) = {scheme.codebook for scheme in contents.schemes.values()}
-    return {
-        "quant_method": "bitsandbytes",
-        "load_in_8bit": book is None,
-        "load_in_4bit": book is not None,
-        "llm_int8_threshold": 6.0,
-        "llm_int8_has_fp16_weight": False,
-        "llm_int8_skip_modules": list(contents.floats),
-        "bnb_4bit_quant_type": book or "fp4",
-        "bnb_4bit_compute_dtype": "float32",
-        "bnb_4bit_quant_storage": "uint8",
-        "bnb_4bit_use_double_quant": False,
-    }
+class BitsAndBytes(shared.SharedFormat):
+    name = "bitsandbytes"
+    marks = _INT8 + _4BIT
+    shares = ("weight",)
+    decode = staticmethod(decode)
+    encode = staticmethod(encode)
+
+    def outputs(self, tensors: Tensors) -> int:
+        if _is_int8(tensors):
+            return len(take(tensors, "SCB", FLOATS, None))
+        return int(_state(tensors)[1]["shape"][0])
+
+    def priority(self, contents: Contents) -> int:
+        return 20
+
+    def default_scheme(self, calibrated: bool) -> str:
+        return "nf4" if calibrated else "int8"
+
+    def model_refusal(self, contents: Contents) -> str | None:
+        cause = shared.no_experts(contents.experts)
+        return cause or shared.one_width(contents, lambda scheme: scheme.codebook)
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        scheme = layer.scheme
+        if scheme.codebook is None and scheme != Scheme(8):
+            return f"it holds 'int8', 'nf4' and 'fp4', not {scheme}. Use one of those"
+        if layer.subclass:
+            return f"its readers pass over a {layer.subclass}"
+        if cause := shared.no_fp32_layer(layer) or shared.no_act_order(layer):
+            return cause
+        if scheme.group_size in _BLOCK_SIZES and not shared.no_partial_group(layer):
+            return None
+        try:  # in every other case it depends on the values of the scales
+            weight = layer.unpack()
+            _blocks(weight) if scheme.codebook else _times_127(weight.scales.float())
+        except CheckpointError as error:
+            return str(error)
+        return None
+
+    def vllm_refusal(self, contents: Contents) -> str | None:
+        return "it needs a plugin for this format"
+
+    def describe(self, contents: Contents) -> dict[str, Any]:
+        book = contents.layers[0].scheme.codebook
+        return {
+            "quant_method": self.name,
+            "load_in_8bit": book is None,
+            "load_in_4bit": book is not None,
+            "llm_int8_threshold": 6.0,
+            "llm_int8_has_fp16_weight": False,
+            "llm_int8_skip_modules": contents.float_names,
+            "bnb_4bit_quant_type": book or "fp4",
+            "bnb_4bit_compute_dtype": "float32",
+            "bnb_4bit_quant_storage": "uint8",
+            "bnb_4bit_use_double_quant": False,
+        }
 
 
-FORMAT = Format(
-    "bitsandbytes",
-    marks=_INT8 + _4BIT,
-    shares=("weight",),
-    outputs=_outputs,
-    decode=decode,
-    encode=encode,
-    describe=_describe,
-)
+FORMAT = BitsAndBytes()

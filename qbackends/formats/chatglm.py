@@ -7,12 +7,12 @@ import torch
 from ..errors import CheckpointError
 from ..scheme import Scheme
 from ..weight import QuantWeight
-from .base import FLOATS, Format, Settings, Tensors, take, take_scales
-from .bytewise import swap_nibbles, to_words
+from .base import FLOATS, Format, Settings, Shapes, Tensors, take, take_scales
+from .groups import swap_nibbles, to_words
 
 
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """One layer. Only ``in_features`` or the setting ``quantization_bit`` tells 4 bits from 8."""
+    """A layer's weight. Only ``in_features`` or ``quantization_bit`` tells 4 bits from 8."""
     stream = take(tensors, "weight", (torch.int8,), None, None).view(torch.uint8)
     scales = take_scales(tensors, "weight_scale", len(stream)).unsqueeze(1)
     length = stream.shape[1]
@@ -31,10 +31,19 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
     return QuantWeight(Scheme(bits), length * 8 // bits, to_words(stream), scales)
 
 
-FORMAT = Format(
-    "chatglm",
-    marks=("weight_scale",),
-    shares=("weight",),
-    outputs=lambda tensors: len(take(tensors, "weight_scale", FLOATS, None)),
-    decode=decode,
-)
+class ChatGLM(Format):
+    name = "chatglm"
+    marks = ("weight_scale",)
+    shares = ("weight",)
+    decode = staticmethod(decode)
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        """Other formats have a ``weight_scale`` too, so the config must agree."""
+        agrees = settings.get("quantization_bit") or settings.model_type == "chatglm"
+        return bool(agrees) and super().detect(stored, settings)
+
+    def outputs(self, tensors: Tensors) -> int:
+        return len(take(tensors, "weight_scale", FLOATS, None))
+
+
+FORMAT = ChatGLM()

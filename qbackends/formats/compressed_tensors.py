@@ -12,11 +12,19 @@ from .. import bitpack
 from ..errors import CheckpointError
 from ..scheme import BITS, Scheme
 from ..weight import QuantWeight, narrowed
-from . import groups
-from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
+from . import groups, shared
+from .base import ACTIVATIONS as ACTIVATIONS
+from .base import FLOATS, INTEGERS, Settings, Shapes, Tensors, ending_in, take, take_scales
+from .contents import Contents, LayerInfo
 
-ACTIVATIONS = "It asks for rounded activations, and only its weights are quantized here."
 _LAYOUT = "pack-quantized"
+_FUSED_IN_VLLM = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+"""Sibling layers that vLLM runs as one matmul, and so in one scheme."""
 
 
 def _table(value: object, name: str) -> Settings:
@@ -30,7 +38,7 @@ def _config_groups(settings: Settings) -> list[Settings]:
     return [_table(group, name) for name, group in table.values.items()]
 
 
-def check(settings: Settings) -> None:
+def _check(settings: Settings) -> None:
     """Refuse other layouts, and what changes the model's arithmetic beyond its weights."""
     config_groups = _config_groups(settings)
     for group in config_groups or [settings]:
@@ -53,21 +61,10 @@ def check(settings: Settings) -> None:
         raise CheckpointError("it has a 'transform_config', and we do not run transforms")
 
 
-def _shape(tensors: Tensors) -> list[int]:
-    shape: list[int] = take(tensors, "weight_shape", INTEGERS, 2).tolist()
-    return shape
-
-
-def _outputs(tensors: Tensors) -> int:
-    if "weight_scale" in tensors and tensors["weight_scale"].numel() > 1:
-        return len(tensors["weight_scale"])
-    return len(take(tensors, "weight_packed", (torch.int32,), None, None))
-
-
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """One layer. Its shapes tell its bits and groups; the settings, what must not be absent."""
+    """A layer's weight. The shapes give its bits and groups, and the settings what it must have."""
     packed = take(tensors, "weight_packed", (torch.int32,), None, None)
-    rows, width = _shape(tensors)
+    rows, width = take(tensors, "weight_shape", INTEGERS, 2).tolist()
     fitting = [bits for bits in BITS if bitpack.words(width, bits) == packed.shape[1]]
     if rows != len(packed) or not fitting or in_features not in (None, width):
         raise CheckpointError(
@@ -137,10 +134,7 @@ def _zero_points(tensors: Tensors, bits: int, rows: int, count: int, is_one_grid
 
 
 def encode(weight: QuantWeight) -> dict[str, Tensor]:
-    """One layer."""
-    groups.need_integers(weight.scheme)
-    groups.need_input_order(weight)
-    groups.need_whole_groups(weight)
+    """A layer's tensors. The packed codes are stored as they are."""
     tensors = {
         "weight_packed": weight.packed,
         "weight_scale": narrowed(weight.scales),
@@ -152,13 +146,14 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
 
 
 def _describe(contents: Contents) -> dict[str, Any]:
+    named = {name: layer for layer in contents.layers for name in layer.names}
     layers: dict[Scheme, list[str]] = {}
-    for name, scheme in contents.schemes.items():
-        layers.setdefault(scheme, []).append(name)
+    for name, layer in named.items():
+        layers.setdefault(layer.scheme, []).append(name)
     # A name outranks a class, so the commonest scheme needs no list of its layers. But a head
     # is no "Linear" to vLLM, so it is always named.
     ordered = sorted(layers, key=lambda scheme: -len(layers[scheme]))
-    heads = [name for name in layers[ordered[0]] if name in contents.heads]
+    heads = [name for name in layers[ordered[0]] if named[name].is_head]
     config_groups = {
         f"group_{index}": {
             "format": _LAYOUT,
@@ -174,22 +169,65 @@ def _describe(contents: Contents) -> dict[str, Any]:
         }
         for index, scheme in enumerate(ordered)
     }
-    return {
+    settings = {
         "quant_method": "compressed-tensors",
         "format": _LAYOUT,
         "quantization_status": "compressed",
         "config_groups": config_groups,
-        "ignore": list(contents.floats),
+        "ignore": contents.float_names,
     }
+    # transformers would unpack in a hook on the model, which sentence-transformers skips.
+    unpack_on_load = {"dequantize": True, "run_compressed": False}
+    return settings | unpack_on_load if contents.is_encoder else settings
 
 
-FORMAT = Format(
-    "compressed-tensors",
-    marks=("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    shares=(),
-    outputs=_outputs,
-    decode=decode,
-    check=check,
-    encode=encode,
-    describe=_describe,
-)
+class CompressedTensors(shared.SharedFormat):
+    name = "compressed-tensors"
+    aliases = ("compressed_tensors", "sparseml")
+    marks = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+    check = staticmethod(_check)
+    decode = staticmethod(decode)
+    encode = staticmethod(encode)
+    describe = staticmethod(_describe)
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        return bool(ending_in(stored, "weight_packed"))
+
+    def outputs(self, tensors: Tensors) -> int:
+        if "weight_scale" in tensors and tensors["weight_scale"].numel() > 1:
+            return len(tensors["weight_scale"])
+        return len(take(tensors, "weight_packed", (torch.int32,), None, None))
+
+    def priority(self, contents: Contents) -> int:
+        return 40
+
+    def model_refusal(self, contents: Contents) -> str | None:
+        schemes = {layer.scheme for layer in contents.layers if layer.is_expert}
+        if len(schemes) > 1 or not all(scheme.symmetric for scheme in schemes):
+            return (
+                "transformers reads its experts in one symmetric scheme, and these are in "
+                f"{', '.join(sorted(map(str, schemes)))}. Quantize with one such as 'int4-g32-sym'"
+            )
+        return None
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        return (
+            shared.no_conv1d(layer)
+            or shared.no_codebook(layer)
+            or shared.no_act_order(layer)
+            or shared.no_partial_group(layer)
+        )
+
+    def vllm_refusal(self, contents: Contents) -> str | None:
+        schemes = dict.fromkeys(contents.floats, "float")
+        schemes |= {layer.name: str(layer.scheme) for layer in contents.layers}
+        for parent in dict.fromkeys(name.rpartition(".")[0] for name in schemes):
+            for parts in _FUSED_IN_VLLM:
+                kinds = {schemes[key]: p for p in parts if (key := f"{parent}.{p}") in schemes}
+                if len(kinds) > 1:
+                    found = " and ".join(f"'{part}' is {kind}" for kind, part in kinds.items())
+                    return f"it runs the layers of '{parent}' as one, in one scheme, but {found}"
+        return shared.no_float_experts(contents)
+
+
+FORMAT = CompressedTensors()

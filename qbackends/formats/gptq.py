@@ -16,34 +16,18 @@ from .. import __version__, bitpack
 from ..errors import CheckpointError
 from ..scheme import BITS
 from ..weight import QuantWeight, narrowed, row_blocks
-from . import groups
-from .base import FLOATS, INTEGERS, Contents, Format, Settings, Tensors, take, take_scales
-from .bytewise import to_words
+from . import groups, shared
+from .base import FLOATS, INTEGERS, Settings, Shapes, Tensors, take, take_scales
+from .contents import Contents, LayerInfo, split_block
+from .groups import to_words
 
 _BITS = ("bits", "wbits", "w_bit")
 _GROUP_SIZE = ("group_size", "groupsize", "q_group_size")
 _LABEL = ("checkpoint_format", "format")
 
 
-def check(settings: Settings) -> None:
-    """Refuse the layouts that kernels such as Marlin and BitBLAS save under GPTQ's name."""
-    label = settings.typed(str, *_LABEL) or "gptq"
-    if settings.typed(bool, "is_marlin_format"):
-        label = "marlin"
-    if label not in ("gptq", "gptq_v2"):
-        raise CheckpointError(f"its GPTQ layout is {label!r}; we read 'gptq' and 'gptq_v2'")
-    if settings.get("rotation") or settings.get("adapter"):
-        raise CheckpointError("it needs a rotation or an adapter at run time, which we lack")
-    settings.typed(int, *_BITS)
-    settings.typed(int, *_GROUP_SIZE)
-
-
-def _outputs(tensors: Tensors) -> int:
-    return take(tensors, "scales", FLOATS, None, None).shape[0 if "zeros" in tensors else 1]
-
-
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """One layer. Bits and groups come from the shapes, and order from ``g_idx``."""
+    """A layer's weight. Its bits and groups come from the shapes, and its order from ``g_idx``."""
     qweight = take(tensors, "qweight", INTEGERS, None, None)
     rows = qweight.shape[1]
     if "zeros" in tensors and "qzeros" not in tensors:
@@ -149,14 +133,8 @@ def _decode_float_zeros(
 
 
 def encode(weight: QuantWeight) -> dict[str, Tensor]:
-    """One layer in the first format, which every reader knows."""
-    groups.need_integers(weight.scheme)
+    """A layer's tensors in the first format, which every reader knows."""
     bits, width = weight.scheme.bits, weight.in_features
-    if width * bits % 32 or weight.out_features * bits % 32:
-        raise CheckpointError(
-            f"it packs whole 32-bit words, which {width} inputs and {weight.out_features} "
-            f"outputs of {bits} bits do not fill. Use the format 'compressed-tensors'"
-        )
     packed, scales, zeros = weight.packed, weight.scales, groups.zero_points(weight)
     g_idx = groups.column_groups(weight)
     if bool((mirrored := zeros == 0).any()):
@@ -177,28 +155,83 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
     }
 
 
-def _describe(contents: Contents) -> dict[str, Any]:
-    (scheme,) = set(contents.schemes.values())
-    return {
-        "quant_method": "gptq",
-        "checkpoint_format": "gptq",
-        "bits": scheme.bits,
-        "group_size": scheme.group_size or -1,
-        "sym": scheme.symmetric,
-        "desc_act": contents.act_order,
-        # gptqmodel opens an asymmetric file only if it names a gptqmodel of 0.9 or later, the
-        # first whose zero points are sound. Ours are the same, bit for bit.
-        "meta": {"quantizer": [f"qbackends:{__version__}", "gptqmodel:0.9.0"]},
-    }
+class GPTQ(shared.BlockFormat):
+    name = "gptq"
+    marks = ("qweight", "qzeros", "g_idx")
+    shares = ("scales", "zeros")
+    all_or_none = ("g_idx",)
+    settings_file = "quantize_config.json"
+    repeats_tied_weights = True  # auto-gptq unties a head as it loads the embedding
+    decode = staticmethod(decode)
+    encode = staticmethod(encode)
+
+    def check(self, settings: Settings) -> None:
+        """Refuse the layouts that kernels such as Marlin and BitBLAS save under GPTQ's name."""
+        label = settings.typed(str, *_LABEL) or "gptq"
+        if settings.typed(bool, "is_marlin_format"):
+            label = "marlin"
+        if label not in ("gptq", "gptq_v2"):
+            raise CheckpointError(f"its GPTQ layout is {label!r}; we read 'gptq' and 'gptq_v2'")
+        if settings.get("rotation") or settings.get("adapter"):
+            raise CheckpointError("it needs a rotation or an adapter at run time, which we lack")
+        settings.typed(int, *_BITS)
+        settings.typed(int, *_GROUP_SIZE)
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        return shared.packed_axis(stored) == "inputs"
+
+    def outputs(self, tensors: Tensors) -> int:
+        return take(tensors, "scales", FLOATS, None, None).shape[0 if "zeros" in tensors else 1]
+
+    def priority(self, contents: Contents) -> int:
+        """The most tools read it, but it holds several schemes only by repeating scales."""
+        return 50 if len(contents.schemes) == 1 else 30
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        bits, inputs, outputs = layer.scheme.bits, layer.in_features, layer.out_features
+        if inputs * bits % 32 or outputs * bits % 32:
+            return (
+                f"it packs whole 32-bit words, which {inputs} inputs and {outputs} outputs of "
+                f"{bits} bits do not fill"
+            )
+        return shared.no_codebook(layer)
+
+    def vllm_refusal(self, contents: Contents) -> str | None:
+        scheme = self.common_scheme(contents)
+        if scheme.bits not in (4, 8) or not scheme.symmetric:
+            return f"it reads GPTQ in symmetric 4 or 8 bits only, and this is {scheme}"
+        if scheme.group_size is None:
+            return None
+        if scheme.group_size not in (32, 64, 128):
+            return f"it reads GPTQ in groups of 32, 64, 128 or a row, and this is {scheme}"
+        for layer in contents.layers:
+            if layer.act_order:
+                return f"it does not run act-order, which '{layer.name}' has"
+            if layer.in_features % scheme.group_size:
+                return (
+                    f"it needs whole groups, and {scheme} does not divide the inputs of "
+                    f"'{layer.name}'"
+                )
+        return None
+
+    def describe(self, contents: Contents) -> dict[str, Any]:
+        scheme = self.common_scheme(contents)
+        settings = {
+            "quant_method": self.name,
+            "checkpoint_format": "gptq",
+            "bits": scheme.bits,
+            "group_size": scheme.group_size or -1,
+            "sym": scheme.symmetric,
+            "desc_act": any(layer.act_order for layer in contents.layers),
+            # gptqmodel opens an asymmetric file only if it names a gptqmodel of 0.9 or later, the
+            # first whose zero points are sound. Ours are the same, bit for bit.
+            "meta": {"quantizer": [f"qbackends:{__version__}", "gptqmodel:0.9.0"]},
+        }
+        stack = split_block(contents.layers[0].name)[0]
+        if contents.experts or any(split_block(name)[0] == stack for name in contents.floats):
+            inner = (split_block(name)[2] for layer in contents.layers for name in layer.names)
+            settings["modules_in_block_to_quantize"] = [list(dict.fromkeys(inner))]
+        return settings
 
 
-FORMAT = Format(
-    "gptq",
-    marks=("qweight", "qzeros", "g_idx"),
-    shares=("scales", "zeros"),
-    outputs=_outputs,
-    decode=decode,
-    check=check,
-    encode=encode,
-    describe=_describe,
-)
+FORMAT = GPTQ()

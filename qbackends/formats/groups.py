@@ -1,9 +1,8 @@
-"""Groups as files give them (counts, ``g_idx``, zero points), and exact ways to restate them."""
+"""Tensor operations that several formats need: building groups, and moving packed codes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -17,8 +16,21 @@ from ..weight import QuantWeight, block_elements, row_blocks
 from .base import Settings
 
 
+def swap_nibbles(stream: Tensor) -> Tensor:
+    """New bytes with their nibbles exchanged, so that the first code is in the low one."""
+    return (stream << 4).bitwise_or_(stream >> 4)
+
+
+def to_words(rows: Tensor) -> Tensor:
+    """Rows of integers of any width as the same bit streams in int32, padded with zeros."""
+    stream = rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
+    if spare := -stream.shape[1] % 4:
+        stream = pad(stream, (0, spare))
+    return stream.view(torch.int32)
+
+
 def infer_size(width: int, groups: int, claimed: int | None) -> int | None:
-    """The group size that cuts ``width`` inputs into ``groups``. A claim settles a close call."""
+    """The group size that cuts ``width`` inputs into ``groups``: the claimed one, if it fits."""
     if claimed is not None and claimed > 0 and -(-width // claimed) == groups:
         return claimed
     if groups == 1:
@@ -41,7 +53,7 @@ def assemble(
     g_idx: Tensor | None = None,
     settings: Settings,
 ) -> QuantWeight:
-    """A canonical weight from codes [out, words] in input order, and [out, groups] grids."""
+    """A weight from codes [out, words] in input order, and scales and zeros [out, groups]."""
     groups, perm = scales.shape[1], None
     if g_idx is None:
         size = infer_size(width, groups, claimed_size)
@@ -112,7 +124,7 @@ def _transpose_fields(planes: Tensor) -> Tensor:
 
 
 def zero_points(weight: QuantWeight) -> Tensor:
-    """uint8 [out, groups], spelled out for a symmetric weight too."""
+    """The zero points as uint8 [out, groups], even for a symmetric weight, which stores none."""
     if weight.zeros is not None:
         return weight.zeros
     return torch.full_like(weight.scales, 1 << weight.scheme.bits - 1, dtype=torch.uint8)
@@ -124,16 +136,6 @@ def column_groups(weight: QuantWeight) -> Tensor:
     return torch.arange(width, device=weight.device) // weight.scheme.group_width(width)
 
 
-def common_scheme(schemes: Collection[Scheme], widths: Collection[int]) -> Scheme:
-    """One integer scheme that ``restate`` reaches from each of ``schemes``, which share bits.
-
-    ``widths`` holds the inputs of the layers that have one group a row.
-    """
-    sizes = {scheme.group_size for scheme in schemes} - {None}
-    size = math.gcd(*(size for size in sizes if size), *widths) if sizes else None
-    return Scheme(next(iter(schemes)).bits, size, all(scheme.symmetric for scheme in schemes))
-
-
 def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
     """The same values in smaller groups, or with zero points spelled out."""
     if scheme == weight.scheme:
@@ -141,26 +143,3 @@ def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
     source = column_groups(weight)[:: scheme.group_width(weight.in_features)]
     zeros = None if scheme.symmetric else zero_points(weight)[:, source]
     return replace(weight, scheme=scheme, scales=weight.scales[:, source], zeros=zeros)
-
-
-def need_integers(scheme: Scheme) -> None:
-    """Refuse a code book."""
-    if scheme.codebook:
-        raise CheckpointError(
-            f"it holds integer grids, not {scheme}. Quantize with a scheme such as 'int4'"
-        )
-
-
-def need_input_order(weight: QuantWeight) -> None:
-    """Refuse act-order."""
-    if weight.perm is not None:
-        raise CheckpointError("its readers do not run act-order. Use the format 'gptq'")
-
-
-def need_whole_groups(weight: QuantWeight) -> None:
-    """Refuse a partial last group."""
-    if weight.in_features % (weight.scheme.group_size or 1):
-        raise CheckpointError(
-            f"it needs whole groups, and {weight.scheme} does not divide {weight.in_features} "
-            "inputs. Quantize with a group size that does"
-        )

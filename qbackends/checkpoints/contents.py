@@ -1,0 +1,156 @@
+"""Describe a model to the formats, and check that a reader could rebuild it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError, Error, describe
+from ..formats import Contents, LayerInfo
+from ..integrations import pretrained_saving
+from ..model.mark import is_quantized
+from ..model.plan import find_heads, make_plan, matches, module_names
+from ..nn import float_layers
+from ..nn.embedding import Embedding
+from ..nn.experts import Experts, arrangement, is_experts
+from ..nn.joined import Joined
+from ..nn.linear import Linear
+from ..nn.scaled import Scaled
+from . import config_limits, skeleton
+from .checkpoint import Checkpoint
+from .containers import CONFIG, Entry
+from .containers.writing import is_pretrained, model_settings
+from .export import Export
+from .matching import Match
+
+
+def contents_of(export: Export, for_shared: bool) -> Contents:
+    """What the model holds. ``for_shared`` adds the fields that only shared formats read."""
+    model: Any = export.model
+    modules, heads = export.modules, find_heads(module_names(model))
+    ties = {*export.ties, *export.ties.values()}
+    fp32 = pretrained_saving.fp32_modules(model)
+    layers = tuple(
+        LayerInfo(
+            name,
+            name,
+            layer.scheme,
+            layer.in_features,
+            layer.out_features,
+            partial(export.unpack, name, slice(None)),
+            act_order=layer.perm is not None,
+            is_head=layer in heads,
+            is_tied=layer._tied or f"{name}.weight" in ties,
+            is_expert=name in export.expert_layers,
+            is_conv1d=hasattr(layer, "nf"),
+            kept_in_fp32=next((pattern for pattern in fp32 if matches(pattern, name)), None),
+        )
+        for name, layer in modules.items()
+        if isinstance(layer, Linear)
+    )
+    contents = Contents(
+        layers,
+        is_pretrained=is_pretrained(model),
+        is_encoder=is_pretrained(model) and not model.can_generate(),
+        has_our_modules=is_quantized(model),
+        float_obstacle=export.float_obstacle(),
+    )
+    if not for_shared or not layers:
+        return contents
+    experts = tuple(name for name, m in modules.items() if isinstance(m, Experts))
+    plan = make_plan(model, head=None).targets if contents.is_pretrained else []
+    contents = replace(
+        contents,
+        skipped=tuple(target.name for target in plan),
+        experts=experts,
+        irregular_experts=tuple(name for name in experts if _is_irregular(modules[name])),
+        float_experts=tuple(name for name, m in modules.items() if is_experts(m)),
+        scaled_activations=tuple(
+            name for name, m in modules.items() if isinstance(m, Scaled) and (m.scales != 1).any()
+        ),
+    )
+    try:
+        _check_modules(modules, heads)
+        return contents if contents.irregular_experts else _as_stored(export, contents)
+    except CheckpointError as error:
+        return replace(contents, shared_obstacle=str(error))
+
+
+def _is_irregular(experts: nn.Module) -> bool:
+    return arrangement(experts).has_bias or any(map(_is_float_layer, experts.modules()))
+
+
+def _is_float_layer(module: nn.Module) -> bool:
+    return float_layers.is_linear(module) and not isinstance(module, Linear)
+
+
+def _check_modules(modules: Mapping[str, nn.Module], heads: set[nn.Module]) -> None:
+    for name, module in modules.items():
+        # A table that is tied to the head is refused with the head, and freed with it.
+        if isinstance(module, Embedding) and module.head not in heads:
+            raise CheckpointError(
+                f"its readers keep '{name}' in float. Call qbackends.dequantize on that embedding"
+            )
+        if isinstance(module, Joined):
+            raise CheckpointError(f"'{name}' is made of parts in different schemes or orders")
+
+
+def _as_stored(export: Export, contents: Contents) -> Contents:
+    """``contents`` with its layers named and cut as the family stores them, in their order."""
+    layers = export.stored_layers({layer.name: layer for layer in contents.layers})
+    floats = {
+        name: export.stored_names(name)
+        for block in export.blocks.values()
+        for name in block
+        if _is_float_layer(export.modules[name])
+    }
+    if pretrained_saving.can_rebuild(export.model):
+        settings = model_settings(export.model, None, export.is_untied())
+        outline = _Outline(pretrained_saving.as_read(settings[CONFIG]), export.outline(layers))
+        built = rebuild(export.model, outline, settings.get("generation_config.json"))
+        subclasses = {
+            name: type(module).__name__
+            for name, module in built.named_modules()
+            if type(module) is not nn.Linear and not float_layers.is_conv1d(module)
+        }
+        layers = [replace(layer, subclass=subclasses.get(layer.name)) for layer in layers]
+    return replace(contents, layers=tuple(layers), floats=floats)
+
+
+class _Outline(Checkpoint):
+    """A float checkpoint that has not been written: a config, and tensors that read as zeros."""
+
+    def __init__(self, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self.folder, self.config_file, self.config = Path(), Path(CONFIG), config
+        self.format, self.layers, self.notes = None, {}, []
+        self.entries = self.floats = {
+            name: Entry(Path("the weights"), name, t.dtype, tuple(t.shape), partial(_zeros, t))
+            for name, t in tensors.items()
+        }
+
+
+def _zeros(like: Tensor, rows: slice | None) -> Tensor:
+    return torch.zeros_like(like if rows is None else like[rows], device="cpu")
+
+
+def rebuild(model: Any, checkpoint: Checkpoint, generation: dict[str, Any] | None) -> nn.Module:
+    """The empty model that a reader would build. Raises a bare cause if the tensors do not fit."""
+    try:
+        config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
+        config_limits.check(config.to_dict(), checkpoint.config_file)
+        built: Any = skeleton.build(type(model), config, model.dtype, len(checkpoint.entries))
+        Match(checkpoint, built)
+        if generation is not None:
+            type(built.generation_config).from_dict(pretrained_saving.as_read(generation))
+    except Exception as error:  # a family's constructor may raise anything at an edited config
+        text = str(error) if isinstance(error, Error) else describe(error)
+        cause = text.replace(f"{checkpoint.folder}{os.sep}", "").split(". ")[0].rstrip(".")
+        raise CheckpointError(f"the files would not reopen ({cause})") from None
+    return built  # type: ignore[no-any-return]
