@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .integrations.pytorch import is_intercepted
+
 _tables: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
 
 
@@ -19,7 +21,7 @@ def table(values: tuple[float, ...], device: torch.device) -> Tensor:
 
     A copy from the host would wait for the device on every call.
     """
-    if _is_tracing():
+    if is_intercepted():
         return torch.tensor(values, dtype=torch.float32, device=device)
     found = _tables.get((values, device))
     if found is not None:
@@ -30,12 +32,3 @@ def table(values: tuple[float, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         made = torch.tensor(values, dtype=torch.float32, device=device)
     return _tables.setdefault((values, device), made)
-
-
-def _is_tracing() -> bool:
-    """Whether a new tensor may be a tracer's own, and a real one may be refused."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )

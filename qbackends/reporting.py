@@ -12,7 +12,7 @@ from torch import nn
 
 from .errors import UsageError
 from .integrations.pytorch import is_dtensor
-from .model import swap
+from .model.plan import float_reason
 from .nn import float_layers
 from .nn.embedding import Embedding
 from .nn.linear import Linear
@@ -85,11 +85,7 @@ def report(model: nn.Module) -> Report:
             rows.append(LayerReport(name, str(head.scheme), head.backend, why, size))
         elif module not in inside and not isinstance(module, Sharded):
             own = list(module.parameters(recurse=False))
-            if (
-                float_layers.is_linear(module)
-                or swap.float_reason(module)
-                or any(map(_is_matrix, own))
-            ):
+            if float_layers.is_linear(module) or float_reason(module) or any(map(_is_matrix, own)):
                 size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
     total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
@@ -107,7 +103,7 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
 
 
 def _why_float(module: nn.Module) -> str:
-    if reason := swap.float_reason(module):
+    if reason := float_reason(module):
         return reason
     if isinstance(module, nn.Embedding):
         return "an embedding that is not tied to a quantized head"

@@ -22,9 +22,6 @@ NOT_YET_MOVED = {
     ("checkpoints/save.py", "_get_dtype_plan"),
     ("checkpoints/save.py", "_orig_mod"),
     ("checkpoints/skeleton.py", "_name_or_path"),
-    ("constants.py", "_C"),
-    ("constants.py", "_are_functorch_transforms_active"),
-    ("constants.py", "_len_torch_dispatch_stack"),
 }
 """Each (file, name) that should be behind a function in ``integrations/``. Add nothing here."""
 MODULE_PROTOCOL = {

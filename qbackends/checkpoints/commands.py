@@ -17,8 +17,7 @@ from ..formats import Format, LayerInfo, registry
 from ..formats.base import ACTIVATIONS
 from ..formats.shared import BlockFormat
 from ..interface import LayerSpec
-from ..model import swap
-from ..model.plan import make_plan, parse_head
+from ..model.plan import float_reason, make_plan, parse_head
 from ..scheme import Scheme
 from ..selection import Selector
 from . import restoring
@@ -81,7 +80,7 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
             "alone, use --format float, or qbackends.load and then qbackends.save."
         )
     model = assemble(source, _storage())
-    unpacked = any(swap.float_reason(m) == restoring.UNPACKED for m in model.modules())
+    unpacked = any(float_reason(m) == restoring.UNPACKED for m in model.modules())
     if unpacked and not dtype:
         model = assemble(Source(checkpoint, torch.float32, _CPU), _storage())
     return model

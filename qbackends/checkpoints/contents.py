@@ -49,7 +49,7 @@ def contents_of(export: Export, for_shared: bool) -> Contents:
             is_head=layer in heads,
             is_tied=layer._tied or f"{name}.weight" in ties,
             is_expert=name in export.expert_layers,
-            is_conv1d=hasattr(layer, "nf"),
+            is_conv1d=float_layers.is_transposed(layer),
             kept_in_fp32=next((pattern for pattern in fp32 if matches(pattern, name)), None),
         )
         for name, layer in modules.items()

@@ -29,7 +29,7 @@ from ..model.plan import (
     note_float,
 )
 from ..model.quantize import method_for, quantize
-from ..nn.joined import concatenate
+from ..nn.slicing import concatenate
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight

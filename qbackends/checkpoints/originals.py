@@ -12,8 +12,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, UsageError
+from ..integrations.pretrained import pretrained
 from ..model.dequantize import WAS_QUANTIZED
-from ..model.mark import ORIGIN, pretrained
+from ..model.mark import ORIGIN
 from ..nn.linear import Linear
 from .checkpoint import Checkpoint
 from .containers import Entry, Folder

@@ -12,8 +12,9 @@ from ..model import swap
 from ..model.plan import find_heads, module_names, note_float
 from ..nn import float_layers, ties
 from ..nn.experts import Experts, arrangement, is_experts
-from ..nn.joined import Joined, concatenate
+from ..nn.joined import Joined
 from ..nn.linear import Linear
+from ..nn.slicing import concatenate
 from ..progress import track
 from ..selection import Selector
 from ..weight import QuantWeight

@@ -57,7 +57,8 @@ def quantize(
     ranks: Any = nullcontext((0, device))
     data = calibration if calibration is None or calibration == "self" else Path(calibration)
     if calibration is not None:
-        from ..calibration import journal, torchrun
+        from ..calibration import journal
+        from ..integrations.distributed import torchrun
 
         ranks = torchrun(device)
     with ranks as (rank, where):

@@ -19,7 +19,6 @@ METHOD = "qbackends"
 ORIGIN = "_qbackends_origin"
 """The attribute that holds the absolute path of the folder that a model was read from."""
 
-pretrained = hf.pretrained
 _IS_PART = "_qbackends_is_part"
 
 

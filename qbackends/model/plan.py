@@ -17,7 +17,7 @@ from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
 from ..methods import rtn
 from ..methods.base import Method
-from ..nn import float_layers, sharded
+from ..nn import float_layers, sharded, slicing
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
 from ..scheme import Scheme
@@ -99,7 +99,7 @@ class Target:
         if (shard := self.shard()) is None:
             return self.spec
         rows, columns = shard
-        scheme = sharded.local_scheme(self.spec.scheme, self.spec.in_features, columns, self.name)
+        scheme = slicing.local_scheme(self.spec.scheme, self.spec.in_features, columns, self.name)
         return replace(self.spec, scheme=scheme, in_features=len(columns), out_features=len(rows))
 
 

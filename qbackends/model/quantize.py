@@ -84,7 +84,7 @@ def quantize(
         for names, experts in plan.experts:
             swap.replace(model, names, experts)
         if method.needs_data and pending:
-            from ..calibration import calibrate  # only calibration needs greenlet
+            from ..calibration.run import calibrate  # only calibration needs greenlet
 
             read_floats({target.module for target in pending})
             weights = calibrate(model, pending, method, data, **(options or {}))

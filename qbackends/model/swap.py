@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..integrations import accelerate, peft
-from ..nn import float_layers, sharded, ties
+from ..nn import float_layers, sharded, slicing, ties
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
 from ..process import complete
@@ -15,7 +15,6 @@ from ..selection import Selector
 from ..weight import QuantWeight
 from . import adopt
 from .plan import FLOAT_REASON, Target, note_float
-from .plan import float_reason as float_reason
 
 _NOT_INHERITED = {
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
@@ -88,7 +87,7 @@ def _install_shard(
     part: tuple[torch.Tensor, torch.Tensor],
     selector: Selector,
 ) -> None:
-    piece = sharded.cut(weight, *part, target.name).to(target.spec.device)
+    piece = slicing.cut(weight, *part, target.name).to(target.spec.device)
     shard = Linear(piece, backend=selector, dtype=target.spec.dtype, name=target.name)
     sharded.Sharded.convert(target.module, shard)
     # transformers looks a sharded embedding up itself. It gets the values of the quantized table,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from . import state, to_float
-from .slicing import concatenate as concatenate
 
 
 class Joined(nn.ModuleList):

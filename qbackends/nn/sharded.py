@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import Error, WeightError
+from ..errors import WeightError
 from ..integrations.layers import RunsOnLocalTensors
 from .derived import Derived
 from .linear import Linear
-from .slicing import cut as cut
-from .slicing import local_scheme as local_scheme
 
 
 class Sharded(Derived, RunsOnLocalTensors):
@@ -42,23 +38,6 @@ class Sharded(Derived, RunsOnLocalTensors):
             f"Layer {prefix[:-1]!r} holds only this rank's shard, so it cannot be saved. "
             "Quantize and save the model in a single process."
         )
-
-
-@contextmanager
-def together(active: bool) -> Iterator[None]:
-    """If the body raises on one rank, raise on all, so that none is left waiting for it."""
-    if not active:
-        yield
-        return
-    refusal = None
-    try:
-        yield
-    except Error as error:
-        refusal = error
-    refusals: list[Error | None] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(refusals, refusal)
-    if first := refusal or next(filter(None, refusals), None):
-        raise first
 
 
 def local_indices(weight: Any) -> tuple[Tensor, Tensor]:

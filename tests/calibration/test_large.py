@@ -10,7 +10,8 @@ import torch
 
 import qbackends
 from qbackends import CheckpointError, UsageError
-from qbackends.calibration import blocks, calibrate
+from qbackends.calibration import blocks
+from qbackends.calibration.run import calibrate
 from qbackends.checkpoints.load import _Stored
 from qbackends.methods import gptq
 from qbackends.model.plan import make_plan

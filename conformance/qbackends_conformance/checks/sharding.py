@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from qbackends.nn import sharded
+from qbackends.nn import slicing
 
 from ..bench import Bench
 from ..catalog import check
@@ -36,7 +36,7 @@ def input_slices(subject: Subject) -> None:
         rows = torch.arange(base.out_features, device=base.device)
         for ranks in subject.some([2, 4, 8], 1):
             columns = torch.arange(base.in_features, device=base.device).chunk(ranks)[-1]
-            shard = sharded.cut(whole, rows, columns, "")
+            shard = slicing.cut(whole, rows, columns, "")
             spec = replace(resized(base, len(columns), len(rows)), scheme=shard.scheme)
             if subject.accepts(spec):
                 bench = Bench(subject, spec, shard)
