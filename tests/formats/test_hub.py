@@ -25,13 +25,10 @@ class Hub(BaseHTTPRequestHandler):
         file, body = folder.joinpath(*path), None
         if self.headers["authorization"] != "Bearer secret":
             return self.send_error(401)
-        if is_listing and parts[4] == "revision":
-            body = json.dumps({"id": "org/model", "sha": COMMITS[revision]}).encode()
-        elif is_listing:
+        if is_listing:
             names = [f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file()]
-            sizes = {name: (folder / name).stat().st_size for name in names}
-            files = [{"type": "file", "path": n, "size": sizes[n], "oid": n} for n in names]
-            body = json.dumps(files).encode()
+            body = json.dumps([{"type": "file", "path": n, "size": 1, "oid": n} for n in names])
+            body = body.encode()
         elif file.is_file():
             body = file.read_bytes()
         else:
@@ -50,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 _CLIENT = """
-import contextlib, io, json, os, sys
+import json, os, sys
 from pathlib import Path
 import huggingface_hub, peft, pytest, transformers, qbackends
 from typer.testing import CliRunner
@@ -69,12 +66,6 @@ adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
 adapted.save_pretrained(home / "adapter", save_embedding_layers=False)
 settings = json.loads((home / "adapter/adapter_config.json").read_text())
 assert settings["base_model_name_or_path"] == "org/model"
-os.environ["TQDM_POSITION"] = "-1"  # the hub then draws its bars without a terminal
-with contextlib.redirect_stderr(io.StringIO()) as cached:
-    qbackends.load("org/model", **access)
-with contextlib.redirect_stderr(io.StringIO()) as fresh:
-    qbackends.load("org/model", revision="older", **access)
-assert "Fetching" in fresh.getvalue() and "Fetching" not in cached.getvalue()
 assert blocks(qbackends.load("org/model", revision="older", **access)) == 3
 assert blocks(qbackends.load("org/model/sub", **access)) == 2
 assert blocks(qbackends.load("org/model", subfolder="sub", **access)) == 2

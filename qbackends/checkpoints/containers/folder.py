@@ -145,7 +145,7 @@ def _download(
             weights = _choose(folder, names, None)
             if weights[0].endswith(_INDEX):
                 weights = sorted(set(_read_index(folder / weights[0]).values()))
-            replace(hub, revision=snapshot.name).fetch(repo, [str(inside / n) for n in weights])
+            hub.fetch(repo, [str(inside / name) for name in weights], snapshot)
         return folder
     except CheckpointError:
         raise

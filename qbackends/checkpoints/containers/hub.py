@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import glob
 import os
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
-
-
-class _NoBar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -31,14 +23,20 @@ class Hub:
 
         return list(list_repo_files(repo, revision=self.revision, token=self.token))
 
-    def fetch(self, repo: str, names: Collection[str]) -> Path:
-        """Download the files ``names``, and return the cache's folder, named after its commit."""
-        from huggingface_hub import snapshot_download
+    def fetch(self, repo: str, names: Iterable[str], snapshot: Path | None = None) -> Path:
+        """Download the files ``names``, and return the cache's folder, named after its commit.
 
-        options: dict[str, Any] = asdict(self)
-        if all(self.cached(repo, name) for name in names):  # It would still draw empty bars.
-            options["tqdm_class"] = _NoBar
-        return Path(snapshot_download(repo, allow_patterns=[*map(glob.escape, names)], **options))
+        ``snapshot_download`` would list the commit's tree first, which some mirrors cannot do.
+        """
+        from huggingface_hub import hf_hub_download
+
+        for name in names:
+            revision = self.revision if snapshot is None else snapshot.name
+            options: dict[str, Any] = {"token": self.token, "cache_dir": self.cache_dir}
+            file = Path(hf_hub_download(repo, name, revision=revision, **options))
+            snapshot = file.parents[name.count("/")]
+        assert snapshot is not None
+        return snapshot
 
     def cached(self, repo: str, name: str) -> Path | None:
         """The file ``name``, if it was fetched before."""
