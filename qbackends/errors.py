@@ -1,5 +1,7 @@
 """Every error and warning that qbackends raises."""
 
+import warnings
+
 
 class Error(Exception):
     """The base of every qbackends error."""
@@ -34,6 +36,11 @@ class CalibrationError(Error, ValueError):
 
 class QuantWarning(UserWarning):
     """The result is usable, but not quite what was asked for."""
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """Issue a QuantWarning. ``stacklevel`` counts from the caller, as in ``warnings.warn``."""
+    warnings.warn(message, QuantWarning, stacklevel=stacklevel + 1)
 
 
 def describe(error: BaseException) -> str:

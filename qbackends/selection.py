@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from . import registry, trial
-from .errors import BackendError, QuantWarning, describe
+from .errors import BackendError, describe, warn
 from .interface import LayerSpec, QuantLinear
 from .registry import Backend
 from .weight import QuantWeight
@@ -105,12 +104,10 @@ class Selector:
         last_resort = choice.backend.name == "reference" and (choice.refusals or not self.named)
         if last_resort and spec.device.type != "cpu" and self.first_failure(choice.backend):
             reasons = "".join(f"\n  {label} {why}" for label, why in choice.refusals.items())
-            warnings.warn(
+            warn(
                 f"No fast backend takes {layer_name(name)} ({spec}), so it runs on the reference "
                 f"backend, far slower than in float.{reasons}\nMend one of these, or pass "
-                "backend='reference' to accept it. qbackends.report(model) lists such layers.",
-                QuantWarning,
-                stacklevel=2,
+                "backend='reference' to accept it. qbackends.report(model) lists such layers."
             )
 
     def explain(self, choice: Choice) -> str:
@@ -159,7 +156,7 @@ def _restore(labels: list[str | Backend] | None) -> Selector:
     try:
         return Selector(labels)
     except BackendError as error:
-        warnings.warn(f"Choosing backends automatically. {error}", QuantWarning, stacklevel=2)
+        warn(f"Choosing backends automatically. {error}")
         return Selector()
 
 

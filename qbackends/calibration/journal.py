@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from .. import __version__
-from ..errors import CheckpointError, QuantWarning, describe
+from ..errors import CheckpointError, describe, warn
 from ..model.plan import Target
 from ..weight import QuantWeight
 
@@ -66,11 +65,9 @@ def discard(folder: Path) -> None:
         if _owns_folder(layers) and not folder.is_symlink() and not any(folder.iterdir()):
             folder.rmdir()
     except OSError as error:
-        warnings.warn(
+        warn(
             f"The finished layers in '{folder}' cannot be removed ({describe(error)}). "
-            "They are no longer needed, so you can delete them.",
-            QuantWarning,
-            stacklevel=2,
+            "They are no longer needed, so you can delete them."
         )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import QuantWarning, UsageError
+from ..errors import UsageError, warn
 from ..integrations import distributed
 from ..methods import rtn
 from ..methods.base import Method
@@ -144,11 +143,10 @@ def _describe(model: nn.Module, settings: list[str]) -> Iterator[object]:
 def _warn_if_little(tokens: int, targets: Sequence[Target]) -> None:
     widest = max((target.spec.in_features for target in targets), default=0)
     if tokens < widest:
-        warnings.warn(
+        warn(
             f"The calibration data has only {tokens} tokens, too few for layers of {widest} "
             "inputs, so the result will be little better than rounding. Use tens of thousands of "
             "tokens: give more data, and raise the samples or their length if you set them.",
-            QuantWarning,
             stacklevel=5,
         )
 
@@ -157,9 +155,8 @@ def _warn_of_unseen(unseen: Sequence[Target], method: Method) -> None:
     if unseen:
         names = ", ".join(repr(target.name) for target in unseen[:8])
         more = f" and {len(unseen) - 8} more" if len(unseen) > 8 else ""
-        warnings.warn(
+        warn(
             f"No calibration token reached {names}{more}, so rounding was used there instead of "
             f"{method.name}. More varied data reaches more experts.",
-            QuantWarning,
             stacklevel=5,
         )

@@ -7,7 +7,6 @@ call takes a slower path that is right either way, and the first such call warns
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from ..errors import QuantWarning
+from ..errors import warn
 
 T = TypeVar("T", bound=Tensor)
 
@@ -34,7 +33,7 @@ def _stand_in(name: str, effect: str = _SLOWER) -> Callable[..., bool]:
 
     def maybe(*args: object) -> bool:
         if not is_compiling() and (message := pending.pop(name, None)):
-            warnings.warn(message, QuantWarning, stacklevel=2)
+            warn(message)
         return True
 
     return maybe

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from ..errors import QuantWarning, UsageError
+from ..errors import UsageError, warn
 from ..integrations.accelerate import offloading_hook
 from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
@@ -193,10 +192,9 @@ def make_plan(
     modules, stand_ins = _with_experts_split(model)
     for pattern in patterns:
         if not any(matches(pattern, name) for names in modules.values() for name in names):
-            warnings.warn(
+            warn(
                 f"skip={pattern!r} matches no module. Patterns match whole dotted parts of a name, "
                 "as in 'q_proj', 'layers.0' or '*_proj'.",
-                QuantWarning,
                 stacklevel=3,
             )
     skips = {**_DEFAULT_SKIPS, **{pattern: f"skip={pattern!r}" for pattern in patterns}}

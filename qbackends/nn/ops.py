@@ -6,7 +6,6 @@ as its tensors and its descriptor. Saved programs hold the schemas, which call t
 
 from __future__ import annotations
 
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import permutations
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import trial
-from ..errors import InputError, QuantWarning, describe
+from ..errors import InputError, describe, warn
 from ..integrations.pytorch import is_autocasting
 from ..interface import QuantLinear
 from ..weight import QuantWeight
@@ -51,12 +50,10 @@ def matmul(kernel: QuantLinear, x: Tensor) -> Tensor:
     if torch.float64 not in (x.dtype, spec.dtype):
         if spec.dtype is torch.float32:
             return kernel.matmul(x.float()).to(x.dtype)
-        warnings.warn(
+        warn(
             f"The backend {kernel.name!r} takes only this model's {spec.dtype}, so plain torch "
             f"multiplies {x.dtype} inputs, slowly. Convert the model with .to({x.dtype}), or "
-            f"autocast to {spec.dtype}.",
-            QuantWarning,
-            stacklevel=2,
+            f"autocast to {spec.dtype}."
         )
     return dense_matmul(x, kernel.unpack())
 
@@ -88,10 +85,9 @@ def _report(kernel: QuantLinear, error: Exception, where: str) -> None:
     """Warn that ``kernel`` failed in a call that has no layer to move to another backend."""
     if trial.is_out_of_memory(error):
         raise error
-    warnings.warn(
+    warn(
         f"The backend {kernel.name!r} failed {where} ({describe(error)}), so plain torch answers, "
         "slowly. Apply another backend, and compile again if the model is compiled.",
-        QuantWarning,
         stacklevel=3,
     )
 

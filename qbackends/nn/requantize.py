@@ -1,6 +1,5 @@
 """Quantize values that were written to a layer's ``.weight``, without losing the write."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..errors import BackendError, QuantWarning, WeightError
+from ..errors import BackendError, WeightError, warn
 from ..integrations import peft
 from ..methods import rtn
 from ..scheme import Scheme
@@ -45,11 +44,10 @@ def assign(layer: Any, values: Tensor) -> None:
     elif source is not None:
         ties.share([layer, source])
     elif isinstance(values, nn.Parameter) and values.requires_grad:
-        warnings.warn(
+        warn(
             "A trainable parameter was assigned to a quantized layer, which took its values "
             "and will not follow it as it changes. To train it, or to tie the layer to it, "
             "call qbackends.dequantize on the layer first.",
-            QuantWarning,
             stacklevel=3,
         )
 
@@ -87,11 +85,9 @@ def _requantized(layer: Any, values: Tensor) -> QuantWeight | None:
     if new is old:
         return None
     if layer._rewritten:
-        warnings.warn(
+        warn(
             "A quantized weight has been changed again. Each change rounds it anew, so undoing "
-            "one, as unmerge_adapter does, does not restore it. Load the model again for that.",
-            QuantWarning,
-            stacklevel=2,
+            "one, as unmerge_adapter does, does not restore it. Load the model again for that."
         )
     layer._rewritten = True
     return new
@@ -115,12 +111,10 @@ def _round_change(
     error = _distance(new.select(rows), wanted)
     if error <= change / 4:
         if error > _EXACT * (size := float(wanted.double().norm())):
-            warnings.warn(
+            warn(
                 f"Values written to a quantized weight were rounded to {old.scheme}, which adds an "
                 f"error of about {float(f'{100 * error / size:.1g}'):g}% of their size. {_REMEDY}"
-                + (_ADAPTER_START if peft.is_caller() else ""),
-                QuantWarning,
-                stacklevel=2,
+                + (_ADAPTER_START if peft.is_caller() else "")
             )
         return new
     wider = next((scheme for scheme in _WIDER if runs(scheme)), old.scheme)
@@ -131,11 +125,9 @@ def _round_change(
     outcome = "" if new.scheme == old.scheme else f" Such layers now use {new.scheme}."
     if error > change / 2:
         outcome += " The rounding error is still over half of the change, so much of it is lost."
-    warnings.warn(
+    warn(
         f"A change to a quantized weight was too small for {old.scheme} to hold.{outcome} "
-        + _REMEDY,
-        QuantWarning,
-        stacklevel=2,
+        + _REMEDY
     )
     return new
 

@@ -8,12 +8,11 @@ import gzip
 import json
 import lzma
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...errors import CalibrationError, QuantWarning, describe
+from ...errors import CalibrationError, describe, warn
 from . import tables
 
 _MOST_BYTES = 1 << 26  # about 15 million tokens, which is more than calibration ever uses
@@ -48,7 +47,7 @@ def records(path: Path) -> Iterator[Any]:
     if is_cut and is_empty:
         raise _too_large(path)
     if is_cut:
-        _warn(f"Only the first {_MOST_BYTES >> 20} MiB of '{path}' were used.")
+        warn(f"Only the first {_MOST_BYTES >> 20} MiB of '{path}' were used.")
 
 
 def _read(path: Path) -> tuple[str, bool]:
@@ -86,7 +85,7 @@ def _decode(data: bytes, path: Path) -> str:
             "Python, you can also open it with the datasets library and pass the dataset."
         )
     if is_damaged:
-        _warn(
+        warn(
             f"'{path}' is not valid Unicode, and was read as {encoding}, so some characters may "
             "be wrong. Save it as UTF-8."
         )
@@ -138,7 +137,7 @@ def _is_json(text: str, path: Path) -> bool:
     except CalibrationError:
         if count and _RECORDS.match(text):
             line = text.count("\n", 0, _next_value(text, end)) + 1
-            _warn(
+            warn(
                 f"'{path}' starts as JSON, but line {line} is not, so all of it is read as plain "
                 "text. If it is meant to be JSON, mend or remove that line."
             )
@@ -163,7 +162,3 @@ def _too_large(path: Path) -> CalibrationError:
         "decompression, and its first value or row is not complete by then. Keep only a part of "
         "the data, or save it as JSON Lines, with a short record on each line."
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, QuantWarning, stacklevel=3)

@@ -6,13 +6,12 @@ import csv
 import io
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from ...errors import CalibrationError, QuantWarning
+from ...errors import CalibrationError, warn
 from ...process import fork_safe
 from . import records
 
@@ -79,11 +78,7 @@ def _header_line(lines: list[str], path: Path) -> int:
         if fits and known > records.count_known(filled[best]) and (known > 1 or not has_number):
             best = number
     if best != first:
-        warnings.warn(
-            f"The header of '{path}' was found on line {best}, and what is above it was skipped.",
-            QuantWarning,
-            stacklevel=2,
-        )
+        warn(f"The header of '{path}' was found on line {best}, and what is above it was skipped.")
     return best
 
 
