@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,22 +69,33 @@ class ResidualProbe:
 
 
 @contextmanager
-def loaded(targets: Iterable[Target], device: torch.device) -> Iterator[None]:
-    """Read the weights that are on the meta device, and drop them afterwards."""
-    absent = [(t, t.module._parameters["weight"]) for t in targets if t.module.weight.is_meta]
-    try:
-        for target, _ in absent:
-            matrix = target.matrix().to(device)
-            stored = matrix if isinstance(target.module, nn.Linear) else matrix.T
-            target.module._parameters["weight"] = nn.Parameter(stored, requires_grad=False)
+def overridden(entries: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Set ``table[key] = value`` for each (table, key, value), and undo that afterwards."""
+    with ExitStack() as undo:
+        for table, key, value in entries:
+            if key in table:
+                undo.callback(table.update, {key: table[key]})
+            else:
+                undo.callback(table.pop, key, None)
+            table[key] = value
         yield
-    finally:
-        for target, placeholder in absent:
-            target.module._parameters["weight"] = placeholder
 
 
-@contextmanager
-def moved(modules: Iterable[nn.Module], device: torch.device | None) -> Iterator[None]:
+def loaded(targets: Iterable[Target], device: torch.device) -> AbstractContextManager[None]:
+    """Read the weights that are on the meta device, and drop them afterwards."""
+
+    def read(target: Target) -> nn.Parameter:
+        matrix = target.matrix().to(device)
+        stored = matrix if isinstance(target.module, nn.Linear) else matrix.T
+        return nn.Parameter(stored, requires_grad=False)
+
+    absent = [target for target in targets if target.module.weight.is_meta]
+    return overridden((target.module._parameters, "weight", read(target)) for target in absent)
+
+
+def moved(
+    modules: Iterable[nn.Module], device: torch.device | None
+) -> AbstractContextManager[None]:
     """Give these modules copies of their tensors on ``device``, then the originals back."""
     originals = [
         (table, key, tensor)
@@ -92,13 +104,6 @@ def moved(modules: Iterable[nn.Module], device: torch.device | None) -> Iterator
         for key, tensor in table.items()
         if tensor is not None and not tensor.is_meta and tensor.device != device
     ]
-    copies: dict[int, Tensor] = {}
-    try:
-        for table, key, tensor in originals:
-            if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().to(device)
-            table[key] = copies[id(tensor)]  # type: ignore[assignment]
-        yield
-    finally:
-        for table, key, tensor in originals:
-            table[key] = tensor  # type: ignore[assignment]
+    distinct = {tensor for _, _, tensor in originals}  # tied tensors stay tied
+    copies = {tensor: tensor.detach().to(device) for tensor in distinct}
+    return overridden((table, key, copies[tensor]) for table, key, tensor in originals)

@@ -17,21 +17,22 @@ from ..nn.linear import Linear
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
-from . import streams
+from . import blocks, streams
 from .data.inputs import Inputs
 from .data.sources import MOST_TOKENS, too_many
 
-LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
+_TEXTS = 128
+_LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
 
 
 def write(
     model: Any,
     targets: Sequence[Target],
     device: torch.device,
-    texts: int,
-    length: int,
-) -> Tensor:
-    """This process's share of ``texts`` texts [n, length], sampled at a temperature of 1.
+    texts: int | None,
+    length: int | None,
+) -> dict[str, Tensor]:
+    """This process's share of ``texts`` texts, as model inputs, sampled at a temperature of 1.
 
     Each starts from a random token, so that they cover many subjects. Every other text has the
     model's BOS token before that, if there is one.
@@ -43,6 +44,8 @@ def write(
             f'Calibrating on "self" needs a causal language model, and {type(model).__name__} is '
             "not one. Calibrate on data instead."
         )
+    texts = texts or _TEXTS
+    length = max(2, min(length or _LENGTH, inputs.positions or _LENGTH))
     if texts * length > MOST_TOKENS:
         raise too_many(length, "all of which the model would have to write")
     generator = torch.Generator().manual_seed(0)
@@ -65,7 +68,8 @@ def write(
         for rows in track(mine.split(step), "Writing calibration text", "batch"):
             sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], has_bos[rows])
             written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
-    return torch.cat(written)
+    ids = torch.cat(written)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Module, Linear]:
@@ -106,14 +110,14 @@ def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
     from transformers import GenerationConfig, LogitsProcessorList
 
     # The model's own settings would stop at the end of a text, and bend its distribution.
-    settings, own = GenerationConfig(max_length=sampler.draws.shape[1]), model.generation_config
-    model.generation_config = settings
+    settings = GenerationConfig(max_length=sampler.draws.shape[1])
     try:
-        written: Tensor = model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            logits_processor=LogitsProcessorList([sampler]),
-        )
+        with blocks.overridden([(vars(model), "generation_config", settings)]):
+            written: Tensor = model.generate(
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                logits_processor=LogitsProcessorList([sampler]),
+            )
     except (Error, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -121,6 +125,4 @@ def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
             f"The model cannot write its own calibration text ({describe(error)}). "
             "Calibrate on data instead."
         ) from error
-    finally:
-        model.generation_config = own
     return written

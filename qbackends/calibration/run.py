@@ -20,10 +20,8 @@ from ..model.plan import Target
 from ..progress import track
 from ..weight import QuantWeight
 from . import blocks, generation, streams
-from .data import batches
-from .data import sources as reading
+from .data import batches, sources
 from .data.batches import Batch
-from .data.inputs import Inputs
 from .journal import Journal, digest
 from .sequential import Scheduler
 
@@ -62,22 +60,20 @@ def calibrate(
     entry = entry or torch.device("cpu")
     with _restoring(model), streams.plain_modes(entry), evaluating(model):
         if isinstance(data, str) and data == "self":
-            limit = Inputs(model).positions or generation.LENGTH
-            length = max(2, min(length, limit) if length else min(generation.LENGTH, limit))
-            samples = samples or SAMPLES * reading.LENGTH // generation.LENGTH
             with blocks.moved(model.modules(), chosen):
-                ids = generation.write(model, targets, entry, samples, length)
-            data = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+                data = generation.write(model, targets, entry, samples, length)
+            length = None  # the texts are already cut to fit
         with distributed.together():
-            found = reading.samples(model, data, tokenizer, length, samples or SAMPLES)
+            found = sources.samples(model, data, tokenizer, length, samples or SAMPLES)
         found, keys = _share(found)
         _warn_if_little(sum(distributed.gather(sum(sample.tokens for sample in found))), targets)
-        plan = [f"{target.name} {target.spec.scheme}" for target in targets]
+        settings = [*keys, *(f"{target.name} {target.spec.scheme}" for target in targets)]
         if method.name != GPTQ.name:  # released journals are all GPTQ's, and do not name it
-            plan.append(method.name)
+            settings.append(method.name)
+        floats = [tensor for tensor in model.parameters() if not tensor.is_meta]
         folder = None if resume is None or distributed.rank() else Path(resume)
         with distributed.together():
-            journal = Journal(folder, _describe(model, [*keys, *plan]))
+            journal = Journal(folder, [*settings, getattr(model, "config", None), *floats])
         scheduler = Scheduler(model, targets, method, journal, chosen)
         with scheduler.running(batches.join(found), entry) as steps:
             for _ in track(targets, "Calibrating"):
@@ -131,13 +127,6 @@ def _share(samples: list[Batch]) -> tuple[list[Batch], list[str]]:
     if len(set(keys)) == 1:
         samples = samples[distributed.rank() :: distributed.count()]
     return samples, keys
-
-
-def _describe(model: nn.Module, settings: list[str]) -> Iterator[object]:
-    """All that the result depends on, apart from the weights that are read later."""
-    yield from settings
-    yield getattr(model, "config", None)
-    yield from (tensor for tensor in model.parameters() if not tensor.is_meta)
 
 
 def _warn_if_little(tokens: int, targets: Sequence[Target]) -> None:

@@ -8,7 +8,7 @@ block is replayed, and nothing needs to be known about the model's architecture.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from ..errors import CalibrationError, Error, describe
+from .blocks import overridden
 from .data.batches import Batch
 
 
@@ -117,16 +118,8 @@ def first_tensor(value: Any) -> Tensor | None:
     return None
 
 
-@contextmanager
-def intercepted(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+def intercepted(
+    modules: Iterable[nn.Module], call: Callable[..., Any]
+) -> AbstractContextManager[None]:
     """Have ``call(module, its forward, *args, **kwargs)`` stand in for each module's forward."""
-    before = {module: vars(module).get("forward") for module in modules}
-    try:
-        for module in before:
-            vars(module)["forward"] = partial(call, module, module.forward)
-        yield
-    finally:
-        for module, forward in before.items():
-            vars(module).pop("forward", None)
-            if forward is not None:
-                vars(module)["forward"] = forward
+    return overridden((vars(m), "forward", partial(call, m, m.forward)) for m in modules)

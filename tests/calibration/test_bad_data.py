@@ -198,6 +198,7 @@ def test_deep_nesting(read, write):
     for form in (
         deep,
         loop,
+        nested(ONE, 300),
         [[5, nested(5, 200_000)]],
         nested(ONE, 5000, lambda inner: {"data": inner}),
         {"input_ids": deep},
@@ -229,7 +230,7 @@ def test_a_vast_request_reads_small_data_and_refuses_large(read, write, monkeypa
 
 
 def test_a_vast_length_on_a_model_with_no_limit(tiny, tokenizer, monkeypatch):
-    monkeypatch.setattr(sources, "_MOST_LENGTH", 30)
+    monkeypatch.setattr("qbackends.calibration.data.text._MOST_LENGTH", 30)
     model = tiny("mamba")
     assert sources.samples(model, [[5, 6], ONE], tokenizer, 10**30, 1)[1].tokens == len(ONE)
     with pytest.raises(CalibrationError, match="shorter length"):

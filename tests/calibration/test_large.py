@@ -58,6 +58,11 @@ def test_load_calibrates_on_its_own_text(tiny, tmp_path):
     assert loss < 0.8 * plain
 
 
+def test_its_own_texts_are_shortened_to_fit_the_model(tiny):
+    model = tiny(max_position_embeddings=16, num_hidden_layers=1)
+    assert equal(*(solve(model, "self", samples=8, length=length) for length in (16, 99)))
+
+
 @pytest.fixture
 def solved(monkeypatch):
     """The layers that were solved. Setting ``limit`` interrupts the run after that many."""

@@ -1,32 +1,48 @@
-"""Turn documents and chats into windows of tokens."""
+"""Pack documents, chats and token ids into samples, until there are enough."""
 
 from __future__ import annotations
 
+import math
 import os
 import reprlib
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...errors import CalibrationError, UsageError, describe
 from ...integrations.generation import load_tokenizer
 from ...model.mark import ORIGIN
+from .batches import Batch
+from .inputs import Inputs
 from .records import Chat
 
+LENGTH = 512
+_MOST_LENGTH = 1 << 17  # for a model that states no limit of its own
 _CHARACTERS_A_TOKEN = 16  # an upper estimate, so that a long document is not tokenized whole
 
 
 class Packer:
-    """Joins documents and cuts them into windows of ``length`` tokens.
+    """Joins documents, cuts them into windows of ``length`` tokens, and adds those to ``samples``.
 
-    ``room`` is the number of tokens that are still wanted, or None for all of the data.
+    ``room`` is the number of tokens that are still wanted. It is infinite for all of the data.
     """
 
-    def __init__(self, model: nn.Module, tokenizer: Any, length: int, windows: int | None) -> None:
-        self.model, self._given, self.length = model, tokenizer, length
-        self.room = None if windows is None else windows * length
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, length: int | None, windows: int | None
+    ) -> None:
+        self.model, self._given = model, tokenizer
+        self.inputs = Inputs(model, getattr(tokenizer, "pad_token_id", None))
+        positions = self.inputs.positions
+        if length and positions and length > positions:
+            raise CalibrationError(
+                f"The model takes at most {positions} tokens at once, not {length}. "
+                f"Choose a length of {positions} or less."
+            )
+        self.length = length or min(LENGTH, positions or LENGTH)
+        self.room = math.inf if windows is None else windows * self.length
+        self.samples: list[Batch] = []
         self._pending: list[int] = []
         self._separator = ""
 
@@ -37,7 +53,7 @@ class Packer:
             return getattr(self._given, "tokenizer", self._given)  # a processor holds one
         place = vars(self.model).get(ORIGIN, "")  # a hub id alone would lose the revision
         if not os.path.isdir(place):
-            place = getattr(getattr(self.model, "config", None), "name_or_path", "")
+            place = getattr(self.inputs.config, "name_or_path", "")
         cause = "the model names no folder that holds one. Give"
         if place:
             try:
@@ -49,19 +65,14 @@ class Packer:
             "field 'input_ids'. In Python, you can also pass tokenizer=."
         )
 
-    @property
-    def full(self) -> bool:
-        return self.room is not None and self.room <= 0
-
     def _encode(self, text: str, special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
-        ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        return list(ids)
+        return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
-    def _encode_start(self, text: str, tokens: int | None) -> list[int]:
+    def _encode_start(self, text: str, tokens: float) -> list[int]:
         """More than ``tokens`` tokens from the start of ``text``, or else all."""
-        size = len(text) if tokens is None else tokens * _CHARACTERS_A_TOKEN
-        while len(ids := self._encode(text[:size])) <= (tokens or 0) and size < len(text):
+        size = int(min(len(text), tokens * _CHARACTERS_A_TOKEN))
+        while len(ids := self._encode(text[:size])) <= tokens and size < len(text):
             size *= 4
         return ids
 
@@ -72,49 +83,51 @@ class Packer:
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), None)
         return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
 
-    def add_text(self, text: str) -> Iterator[list[int]]:
-        """The windows that ``text`` completes."""
-        if self.full or not text.strip():
+    def add_text(self, text: str) -> None:
+        """Add the windows that ``text`` completes. Its remainder waits for the next text."""
+        if not text.strip():
             return
-        ids = self._encode_start(self._separator + text, self.room)
+        ids = self._pending + self._encode_start(self._separator + text, self.room)
         self._separator = "" if text.endswith("\n") else "\n\n"
         before, after = self._special_tokens
         body = max(1, self.length - len(before) - len(after))
-        ids, start = self._pending + ids, 0
-        while len(ids) - start >= body and not self.full:
-            yield self._emit([*before, *ids[start : start + body], *after])
-            start += body
-        self._pending = [] if self.full else ids[start:]
+        end = len(ids) - len(ids) % body
+        for start in range(0, end, body):
+            self._add_window([*before, *ids[start : start + body], *after])
+        self._pending = ids[end:]
 
-    def add_chat(self, chat: Chat) -> Iterator[list[int]]:
-        """The windows of a chat, which shares none. With no chat template, it is plain text."""
-        if self.full or not any(message["content"].strip() for message in chat):
+    def add_chat(self, chat: Chat) -> None:
+        """Add the windows of a chat, which shares none. With no chat template, it is plain text."""
+        if not any(message["content"].strip() for message in chat):
             return
         if not getattr(self.tokenizer, "chat_template", None):
-            yield from self.add_text("\n".join(f"{m['role']}: {m['content']}" for m in chat))
+            self.add_text("\n".join(f"{m['role']}: {m['content']}" for m in chat))
             return
         try:
             text = self.tokenizer.apply_chat_template(chat, tokenize=False)
-            ids = self._encode_start(text, self.room and self.room + self.length)
+            ids = self._encode_start(text, self.room + self.length)
         except Exception as error:
             raise CalibrationError(
                 f"The model's chat template refuses the chat {reprlib.repr(chat)} "
                 f"({describe(error)}). Mend or remove it."
             ) from error
         for start in range(0, len(ids), self.length):
-            if not self.full:
-                yield self._emit(ids[start : start + self.length])
+            self._add_window(ids[start : start + self.length])
 
-    def finish(self) -> Iterator[list[int]]:
-        """The last, shorter window."""
-        if self._pending and not self.full:
+    def finish(self) -> None:
+        """Add the last, shorter window."""
+        if self._pending:
             before, after = self._special_tokens
-            yield self._emit([*before, *self._pending, *after])
+            self._add_window([*before, *self._pending, *after])
 
-    def _emit(self, window: list[int]) -> list[int]:
-        self.count(len(window))
-        return window
-
-    def count(self, tokens: int) -> None:
-        if self.room is not None:
-            self.room -= tokens
+    def _add_window(self, window: list[int]) -> None:
+        if self.room <= 0:
+            return
+        if self.inputs.positions is None and len(window) > _MOST_LENGTH:
+            raise CalibrationError(
+                f"A window can have at most {_MOST_LENGTH:,} tokens, not {len(window):,}. "
+                f"Choose a shorter length, such as {LENGTH}."
+            )
+        ids = torch.tensor(window, device="cpu")
+        self.samples += self.inputs.of_record({"input_ids": ids, "attention_mask": ids >= 0})
+        self.room -= len(window)
