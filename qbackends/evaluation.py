@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .calibration import streams
-from .calibration.data import sources as reading
+from .calibration.data import sources
 from .calibration.run import evaluating
 from .errors import CalibrationError, UsageError, describe
 from .integrations.pytorch import tree_map_only
@@ -69,7 +68,7 @@ def read_windows(
     for name, value, least in (("samples", samples, 1), ("length", length, 2)):
         if value and (not isinstance(value, Integral) or value < least):
             raise UsageError(f"{name} cannot be {value!r}. Use an integer of {least} or more.")
-    found = reading.samples(model, data, tokenizer, length, samples or None)
+    found = sources.samples(model, data, tokenizer, length, samples or None)
     windows = [s.kwargs["input_ids"] for s in found if s.joins and s.tokens > 1]
     if not windows:
         raise CalibrationError("The data has no run of two tokens to score. Give a longer text.")
@@ -99,9 +98,8 @@ def evaluate(
         for window in track(windows, "Evaluating", "window"):
             logits, exact = _logits(model, window), None
             if reference is not None:
-                with ExitStack() as stack:
-                    if tokens < _LAYER_TOKENS:
-                        stack.enter_context(streams.intercepted(losses.twins, losses.call))
+                compared = losses.twins if tokens < _LAYER_TOKENS else ()
+                with streams.intercepted(compared, losses.call):
                     exact = _logits(reference, window).to(logits.device)
             sums += _score(logits, exact, window[0, 1:].to(logits.device))
             tokens += len(logits)
@@ -155,10 +153,11 @@ class _Losses:
     def __init__(self, model: nn.Module, reference: nn.Module | None) -> None:
         self.twins: dict[nn.Module, tuple[str, str, nn.Module, torch.device]] = {}
         self.sums: dict[nn.Module, tuple[float, int]] = {}
-        floats = dict(reference.named_modules()) if reference is not None else {}
+        modules = () if reference is None else reference.named_modules()
+        floats = {name: m for name, m in modules if type(m).forward is not nn.Module.forward}
         for name, layer in model.named_modules():
             if isinstance(layer, Linear) and floats.get(name) is not layer:
-                while name and not _callable(floats.get(name)):
+                while name and name not in floats:
                     name = name.rpartition(".")[0]
                 if name:
                     ours = model.get_submodule(name)
@@ -189,7 +188,3 @@ class _Losses:
             if count
         ]
         return tuple(sorted(losses, key=lambda loss: (not math.isnan(loss.error), -loss.error)))
-
-
-def _callable(module: nn.Module | None) -> bool:
-    return module is not None and type(module).forward is not nn.Module.forward

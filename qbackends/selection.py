@@ -40,6 +40,7 @@ class Selector:
                 raise BackendError("The list of backends is empty. Name one, or pass None.")
         self._verdicts: dict[tuple[Backend, LayerSpec], str | None] = {}
         self._announced: set[Backend] = set()
+        self._declined = ""  # in a head's selector, the named backends that declined it
 
     @classmethod
     def of(cls, backend: BackendRequest) -> Selector:
@@ -73,7 +74,10 @@ class Selector:
         except BackendError:
             verdicts = [self._verdicts[backend, spec] or "" for backend in self.named or ()]
             if verdicts and all(verdict.startswith("declined") for verdict in verdicts):
-                return _Automatic(self)
+                automatic = Selector()
+                automatic._verdicts = self._verdicts
+                automatic._declined = ", ".join(self._labels())
+                return automatic
         return self
 
     def build(
@@ -112,6 +116,8 @@ class Selector:
 
     def explain(self, choice: Choice) -> str:
         """Why ``choice`` was made, for the report."""
+        if self._declined:
+            return f"placed automatically, since {self._declined} declined this head"
         if choice.refusals:
             return "; ".join(f"{label} {why}" for label, why in choice.refusals.items())
         return "asked for" if self.named else "highest priority"
@@ -122,25 +128,16 @@ class Selector:
         self._announced.add(backend)
         return first
 
+    def _labels(self) -> list[str]:
+        return [registry.label(backend) for backend in self.named or ()]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Selector:
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _verdicts=dict(self._verdicts), _announced=set())
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, ([registry.label(backend) for backend in self.named or ()] or None,)
-
-
-class _Automatic(Selector):
-    """Automatic choice for a head, which remembers the named backends' reasons."""
-
-    def __init__(self, named: Selector) -> None:
-        super().__init__()
-        self._verdicts = named._verdicts
-        self._declined = ", ".join(registry.label(backend) for backend in named.named or ())
-
-    def explain(self, choice: Choice) -> str:
-        return f"placed automatically, since {self._declined} declined this head"
+        return _restore, (self._labels() or None,)
 
 
 BackendRequest = str | Backend | Sequence[str | Backend] | Selector | None

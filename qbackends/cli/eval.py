@@ -1,7 +1,6 @@
 """The command ``qbackends eval``, which scores a model on a text."""
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,18 +71,11 @@ def evaluate(
     )
     result["layers"] = result["layers"][:layers]
     if as_json:
-        print(json.dumps(_finite(result), indent=2))
+        # JSON has no NaN or inf, so they become strings.
+        finite = json.loads(json.dumps(result), parse_constant=lambda word: str(float(word)))
+        print(json.dumps(finite, indent=2))
     else:
         _show(result, any(isinstance(module, Linear) for module in subject.modules()))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or inf, so they become strings."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _show(result: dict[str, Any], is_quantized: bool) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from copy import copy
 from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ..integrations.accelerate import HOOK_ATTRIBUTES
+from .to_float import rebuilt
 
 D = TypeVar("D", bound="Derived")
 
@@ -21,18 +20,14 @@ class Derived(nn.Module):
     @classmethod
     def derive(cls: type[D], module: nn.Module, without: set[str]) -> D:
         """A twin of ``module`` that lacks some parameters. It shares the rest, and the hooks."""
-        twin: D = _blank(cls, type(module))
-        vars(twin).update(vars(module))
-        twin._parameters = {k: v for k, v in module._parameters.items() if k not in without}
-        twin._modules, twin._buffers = copy(module._modules), copy(module._buffers)
-        for wrapper in HOOK_ATTRIBUTES:
-            vars(twin).pop(wrapper, None)
+        dropped = without & module._parameters.keys()
+        twin: D = rebuilt(module, cls.combined_with(type(module)), {}, dropped)
         return twin
 
     @classmethod
-    def combined_with(cls, original: type[nn.Module]) -> Any:
+    def combined_with(cls: type, original: type) -> Any:
         """The class that derives from both this one and ``original``."""
-        return type(_blank(cls, original))
+        return _combined(cls, original)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, self._origin, self.__getstate__()  # type: ignore[no-untyped-call]
