@@ -14,6 +14,8 @@ from .constants import table
 from .errors import WeightError
 from .scheme import Scheme
 
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+"""The dtypes that float weights and activations may have."""
 BLOCK_ELEMENTS = 1 << 20
 """The most weights that are held in float at once: 4 MiB, which stays in a CPU's cache."""
 ACCELERATOR_BLOCK_ELEMENTS = 1 << 24

@@ -14,16 +14,6 @@ import torch
 from helpers import needs_transformers_5
 
 CORE = Path(__file__).parents[1] / "qbackends"
-NOT_YET_MOVED = {
-    ("checkpoints/containers/writing.py", "_is_quantized"),
-    ("checkpoints/containers/writing.py", "_pre_quantization_dtype"),
-    ("checkpoints/portability.py", "_keep_in_fp32_modules"),
-    ("checkpoints/remote_code.py", "_name_or_path"),
-    ("checkpoints/save.py", "_get_dtype_plan"),
-    ("checkpoints/save.py", "_orig_mod"),
-    ("checkpoints/skeleton.py", "_name_or_path"),
-}
-"""Each (file, name) that should be behind a function in ``integrations/``. Add nothing here."""
 MODULE_PROTOCOL = {
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
     *("_apply", "_save_to_state_dict", "_load_from_state_dict"),
@@ -31,6 +21,8 @@ MODULE_PROTOCOL = {
 PYTHON = {"_getframe": sys, "_at_fork_reinit": threading.Lock()}
 OUR_KEYS = {"_label", "_offload_folder", "_saved", "_shared", "_sharers", "_uncaptured", "_viewed"}
 """Our own names that the scan cannot tell, since they are set through a string or a variable."""
+RETIRED = {"_pre_quantization_dtype"}
+"""The names that only transformers 4 has."""
 TREES = {
     path.relative_to(CORE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted(CORE.rglob("*.py"))
@@ -121,7 +113,7 @@ def test_the_scan_finds_a_planted_name(line):
 
 def test_no_private_name_is_used_outside_integrations():
     outside = TREES.keys() - set(INTEGRATIONS)
-    assert {(file, name) for file in outside for name in foreign(TREES[file])} <= NOT_YET_MOVED
+    assert {(file, name) for file in outside for name in foreign(TREES[file])} == set()
 
 
 @pytest.mark.parametrize("file", INTEGRATIONS)
@@ -130,7 +122,7 @@ def test_each_private_name_still_exists(file):
     overrides = members(TREES[file]) - USED  # we never read these, so a library must
     known = names_in_torch()
     if file != "integrations/pytorch.py":
-        known = words_in("transformers") | words_in("accelerate")
+        known = words_in("transformers") | words_in("accelerate") | RETIRED
     assert (foreign(TREES[file]) | overrides) - known == set()
 
 

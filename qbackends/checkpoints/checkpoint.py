@@ -16,9 +16,8 @@ from torch import Tensor
 
 from ..errors import CheckpointError, Error
 from ..formats import Format, Settings, registry
-from ..formats.base import FLOATS
 from ..model.plan import matches
-from ..weight import QuantWeight
+from ..weight import FLOATS, QuantWeight
 from .containers import Container, Entry, Hub, open_container
 from .containers.finite import not_finite, spoils
 from .containers.folder import ADAPTER, locate_config

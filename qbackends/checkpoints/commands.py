@@ -21,10 +21,10 @@ from ..model.plan import float_reason, make_plan, parse_head
 from ..scheme import Scheme
 from ..selection import Selector
 from . import restoring
-from .assembly import assemble
 from .checkpoint import UNAPPLIED_ADAPTER, Checkpoint
 from .containers import companions
 from .containers.atomic import TOKENIZER
+from .load import assemble
 from .save import save_with
 from .source import Source
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, Error, describe
 from ..formats import Contents, LayerInfo
 from ..integrations import pretrained_saving
+from ..integrations.pretrained import is_pretrained
 from ..model.mark import is_quantized
 from ..model.plan import find_heads, make_plan, matches, module_names
 from ..nn import float_layers
@@ -26,7 +27,6 @@ from ..nn.scaled import Scaled
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint
 from .containers import CONFIG, Entry
-from .containers.writing import is_pretrained, model_settings
 from .export import Export
 from .matching import Match
 
@@ -112,7 +112,7 @@ def _as_stored(export: Export, contents: Contents) -> Contents:
         if _is_float_layer(export.modules[name])
     }
     if pretrained_saving.can_rebuild(export.model):
-        settings = model_settings(export.model, None, export.is_untied())
+        settings = pretrained_saving.model_settings(export.model, None, export.is_untied())
         outline = _Outline(pretrained_saving.as_read(settings[CONFIG]), export.outline(layers))
         built = rebuild(export.model, outline, settings.get("generation_config.json"))
         subclasses = {

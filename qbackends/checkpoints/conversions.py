@@ -87,9 +87,6 @@ def rows_named(ids: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
     return pieces, None if bool((order.diff() > 0).all()) else order.argsort()
 
 
-row_numbers, tracer, traced_rows, untrace = row_ids, id_matrix, ids_in, rows_named
-
-
 def _natural(key: str) -> list[tuple[int, str]]:
     """A sort key that puts expert 2 before expert 10."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in key.split(".")]

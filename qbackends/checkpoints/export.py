@@ -15,6 +15,7 @@ from ..formats import Contents, Format, LayerInfo, groups
 from ..formats.contents import split_block
 from ..formats.shared import SharedFormat
 from ..integrations import pretrained_saving
+from ..integrations.pretrained import is_pretrained
 from ..nn import state
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement
@@ -24,7 +25,6 @@ from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight
 from .checkpoint import dotted
-from .containers.writing import is_pretrained
 from .conversions import id_matrix, ids_in, row_ids, rows_named
 from .matching import HEAD
 
@@ -153,7 +153,7 @@ class Export:
         for block in self.blocks.values():
             own = [layers[name] for name in block if name in layers]
             ids = {layer.name: row_ids(i, layer.out_features) for i, layer in enumerate(own)}
-            matrices = {}
+            matrices: dict[str, Tensor] = {}
             for name in block:
                 if isinstance(self.modules[name], Experts):
                     matrices |= _expert_ids(name, self.modules[name], ids)
@@ -179,7 +179,8 @@ class Export:
 
     def outline(self, layers: Iterable[LayerInfo]) -> dict[str, Tensor]:
         """Meta tensors for all that a shared format stores, with each layer as a float weight."""
-        found, repeats = {}, self._repeats(dequantized=True)
+        found: dict[str, Tensor] = {}
+        repeats = self._repeats(dequantized=True)
         for block in self.blocks.values():
             tensors = self._unquantized(block, with_scales=False)
             for name in block:

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from ..errors import CheckpointError, Error
-from ..formats.base import FLOATS
 from ..formats.registry import UNQUANTIZED
 from ..progress import track
-from ..weight import row_blocks
+from ..weight import FLOATS, row_blocks
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint
 from .containers import Entry

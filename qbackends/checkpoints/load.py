@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import QuantWarning, UsageError, WeightError
-from ..formats.base import FLOATS
 from ..integrations import distributed
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
@@ -32,7 +31,7 @@ from ..model.quantize import method_for, quantize
 from ..nn.slicing import concatenate
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
-from ..weight import QuantWeight
+from ..weight import FLOATS, QuantWeight
 from .checkpoint import Checkpoint, dotted
 from .containers.hub import Hub
 from .restoring import FLOAT_IN_CHECKPOINT, restore
@@ -142,8 +141,8 @@ def _plan(
 ) -> Plan:
     """The plan for the layers that are stored in float."""
     is_float, is_asked = source.checkpoint.format is None, scheme is not None or method.needs_data
-    for key in source.layout.new:
-        note_float(source.layout.owner(key), NEW)
+    for key in source.match.new:
+        note_float(source.match.owner(key), NEW)
     plan = make_plan(source.model, scheme, skip, head)
     plan.leave_float(lambda target: float_reason(target.module))
     if not is_float:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, describe
-from ..formats.compressed_tensors import ACTIVATIONS
+from ..formats.base import ACTIVATIONS
+from ..formats.registry import UNQUANTIZED
 from ..integrations.skeleton import forget_tie, may_be_missing, may_be_surplus
 from ..model import swap
 from ..nn import float_layers
 from ..nn.scaled import Scaled
 from ..weight import row_blocks
-from . import native, remote_code, skeleton
+from . import remote_code, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
 from .conversions import Route, find_routes, is_transposed
@@ -57,11 +58,13 @@ class Match:
         self, checkpoint: Checkpoint, model: Any, other_task: bool = False, drops_head: bool = False
     ) -> None:
         self.checkpoint, self.model = checkpoint, model
+        self.format = checkpoint.format or UNQUANTIZED
         self.stored: dict[str, Entry | Layer] = dict(checkpoint.floats)
         for name, layer in checkpoint.layers.items():
             if self.stored.setdefault(key := dotted(name, "weight"), layer) is not layer:
                 raise layer.error(f"the float tensor '{key}' is surplus")
-        self._scale_activations()
+        if self.format.has_activation_scales:
+            self._scale_activations()
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.origins: dict[str, tuple[Route, str]] = {}
         self.ties: dict[str, list[str]] = {}
@@ -69,12 +72,11 @@ class Match:
         self.cache_scales: list[str] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
-        is_ours = checkpoint.format is native.FORMAT
-        markers = {key: own for key in self.stored if is_ours and (own := self._marked(key))}
+        markers = {key: own for key in self.stored if (own := self._marked(key))}
         self._markers = set(markers.values())
         kind = checkpoint.config.get("model_type")
         names = {key: remote_code.rename(kind, key) for key in self.stored if key not in markers}
-        routes, unplaced = find_routes(model, names, conversions=not is_ours)
+        routes, unplaced = find_routes(model, names, self.format.writes != "state_dict")
         for route in (*routes, *self._tables_without_head(markers, unplaced)):
             self._accept(route)
         self._tie()
@@ -114,7 +116,7 @@ class Match:
     def _marked(self, key: str) -> str | None:
         """The model's matrix whose values are stored elsewhere, if ``key`` is a marker for one."""
         entry, prefix = self.stored[key], getattr(self.model, "base_model_prefix", "")
-        if isinstance(entry, Entry) and native.is_marker(entry):
+        if isinstance(entry, Entry) and self.format.is_header(entry):
             for name in (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"):
                 if name in self.state:
                     return name if self.state[name].ndim > 1 else None
@@ -148,11 +150,6 @@ class Match:
 
     def _scale_activations(self) -> None:
         """Wrap each activation function for which scales are stored. No setting names them."""
-        if self.checkpoint.format is None or self.checkpoint.format.name not in (
-            "awq",
-            native.NAME,
-        ):
-            return
         modules = dict(self.model.named_modules())
         kinds = {_any_block(key.removesuffix(".scales")) for key in self.stored if ".scales" in key}
         for name, module in modules.items():
@@ -326,9 +323,6 @@ class Match:
             )
         if problems:
             raise CheckpointError("\n".join(problems))
-
-
-Layout = Match
 
 
 def _any_block(name: str) -> str:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from ..errors import CheckpointError
+from ..integrations.pretrained import NAME_KEY
 from .containers.jsonfile import tidied
 
 _GLM_NAMES = {
@@ -50,7 +51,7 @@ def _glm(old: dict[str, Any]) -> dict[str, Any]:
     if not old.get("multi_query_attention"):
         unlike.append("multi_query_attention")
     ratio = old.get("rope_ratio", 1)
-    if ratio != 1 and "chatglm2" in str(old.get("_name_or_path")).lower():
+    if ratio != 1 and "chatglm2" in str(old.get(NAME_KEY)).lower():
         unlike.append("rope_ratio")  # there it divides the positions instead
     if unlike:
         raise CheckpointError(

@@ -27,13 +27,13 @@ UNPACKED = "it is stored quantized, but is not a plain linear layer, so it was d
 
 def restore(source: Source, selector: Selector) -> None:
     """Replace each module whose weight is stored quantized."""
-    model, layout = source.model, source.layout
+    model = source.model
     modules = module_names(model)
     heads = find_heads(modules)
     quantized = {
         module: names
         for module, names in modules.items()
-        if any(layout.is_quantized(dotted(names[0], name)) for name in module._parameters)
+        if any(source.match.is_quantized(dotted(names[0], name)) for name in module._parameters)
     }
     tables = [module for module in quantized if isinstance(module, nn.Embedding)]
     # The largest go first, while there is room for the copies that packing makes.

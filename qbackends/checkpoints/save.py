@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, QuantWarning, UsageError, describe
 from ..formats import Contents, Format, registry
 from ..formats.registry import FALLBACK, UNQUANTIZED
 from ..formats.shared import SharedFormat
 from ..integrations import peft, pretrained_saving, pytorch
+from ..integrations.pretrained import is_pretrained
 from ..model import adopt
 from ..nn.linear import Linear
+from ..weight import block_elements
 from . import originals
 from .checkpoint import Checkpoint
 from .containers import Folder
-from .containers.writing import is_pretrained, model_settings, narrowed_floats
 from .contents import contents_of, rebuild
 from .export import Export
 
@@ -126,12 +128,14 @@ def _write(
                 add_files(new.folder)
         except Exception as error:  # the tokenizers library raises a bare Exception
             raise _failure(folder, error) from error
-        new.write_tensors(narrowed_floats(model, tensors) if contents.layers else tensors, metadata)
+        new.write_tensors(
+            _narrowed_floats(model, tensors) if contents.layers else tensors, metadata
+        )
         # sentence-transformers opens any model that has this file as an encoder.
         if any((each / "modules.json").exists() for each in (folder, new.folder)):
             contents = replace(contents, is_encoder=True)
         quantization = format.describe(contents)
-        settings = model_settings(model, quantization, export.is_untied())
+        settings = pretrained_saving.model_settings(model, quantization, export.is_untied())
         if format.settings_file and quantization:
             settings[format.settings_file] = quantization
         new.write_settings(settings)
@@ -187,3 +191,27 @@ def _vllm_remedy(contents: Contents) -> str:
     if fits and not body.irregular_experts and not body.scaled_activations:
         remedy += " For a small file, use the scheme 'int4-g32-sym', head=None and no format."
     return remedy
+
+
+def _narrowed_floats(
+    model: nn.Module, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """A 16-bit checkpoint is run in float32 on a CPU. Its parameters are stored in 16 bits again.
+
+    The largest float matrix says which dtype that was. A tensor is narrowed only if that is exact.
+    """
+
+    def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+        parts = tensor.detach().flatten().split(block_elements(tensor.device))
+        return all(torch.equal(part.to(dtype).float(), part) for part in parts)
+
+    def is_wide(tensor: object) -> bool:
+        return type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and not tensor.is_meta
+
+    matrices = [p for p in model.parameters() if is_wide(p) and p.ndim > 1]
+    largest = max(matrices, key=Tensor.numel, default=None)
+    halves = () if largest is None else (torch.bfloat16, torch.float16)
+    dtype = next((half for half in halves if fits(largest, half)), None)  # type: ignore[arg-type]
+    for name, tensor in tensors:
+        narrows = dtype is not None and is_wide(tensor) and fits(tensor, dtype)
+        yield name, tensor.detach().to(dtype) if narrows else tensor

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, UsageError, describe
 from ..integrations import skeleton as internals
+from ..integrations.pretrained import NAME_KEY
 from . import remote_code
 from .containers.jsonfile import read_json, unquoted
 from .isolation import Isolated
@@ -26,7 +27,7 @@ BUFFER_LIMIT = 1 << 30
 
 _COUNTS = ("layer", "layers", "experts", "blocks", "depth")
 _AUTO_CLASSES = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
-_TEXT = ("id2label", "label2id", "_name_or_path", "transformers_version")
+_TEXT = ("id2label", "label2id", NAME_KEY, "transformers_version")
 
 
 def need_transformers(minor: int = 1, what: str = "a checkpoint") -> Any:

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe
-from ..formats.base import FLOATS
 from ..integrations.skeleton import tie
 from ..nn.scaled import Scaled
 from ..progress import track
-from ..weight import QuantWeight, block_elements, row_blocks
+from ..weight import FLOATS, QuantWeight, block_elements, row_blocks
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
@@ -69,7 +68,7 @@ class Source:
         else:
             self._build(dtype, model)
         other_task = (in_place or isinstance(model, type)) and self._is_other_task()
-        self.match = self.layout = Match(checkpoint, self.model, other_task, drops_head)
+        self.match = Match(checkpoint, self.model, other_task, drops_head)
         self._transposed = {
             key: is_transposed(self.match.owner(key))
             for key, tensor in self.match.state.items()

@@ -41,9 +41,9 @@ def convert(
     import torch
 
     from ..checkpoints import commands
-    from ..checkpoints.assembly import parse_dtype
     from ..checkpoints.checkpoint import Checkpoint
     from ..checkpoints.containers.hub import Hub
+    from ..checkpoints.load import parse_dtype
     from ..formats import registry
 
     named = None if format is None else registry.writable(format)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import bitpack
 from ..errors import CheckpointError
-from ..weight import QuantWeight, narrowed, row_blocks
+from ..weight import FLOATS, QuantWeight, narrowed, row_blocks
 from . import groups, shared
-from .base import FLOATS, Settings, Shapes, Tensors, take, take_scales
+from .base import Settings, Shapes, Tensors, take, take_scales
 from .contents import Contents, LayerInfo
 
 _COLUMN_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]

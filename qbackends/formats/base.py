@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, QuantWarning
-from ..weight import QuantWeight
+from ..weight import FLOATS, QuantWeight
 from .contents import Contents, LayerInfo
 
 
@@ -30,7 +30,6 @@ Shapes = Mapping[str, Shaped]
 Tensors = Mapping[str, Tensor]
 """One layer's tensors, by what follows the layer's name: "qweight", "weight.absmax"."""
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 ACTIVATIONS = "It asks for rounded activations, and only its weights are quantized here."

@@ -14,9 +14,9 @@ from .. import bitpack
 from ..constants import divide
 from ..errors import CheckpointError
 from ..scheme import CODEBOOKS, Scheme
-from ..weight import QuantWeight, narrowed
+from ..weight import FLOATS, QuantWeight, narrowed
 from . import groups, shared
-from .base import FLOATS, INTEGERS, Settings, Tensors, take, take_scales
+from .base import INTEGERS, Settings, Tensors, take, take_scales
 from .contents import Contents, LayerInfo
 from .groups import swap_nibbles, to_words
 

@@ -6,8 +6,8 @@ import torch
 
 from ..errors import CheckpointError
 from ..scheme import Scheme
-from ..weight import QuantWeight
-from .base import FLOATS, Format, Settings, Shapes, Tensors, take, take_scales
+from ..weight import FLOATS, QuantWeight
+from .base import Format, Settings, Shapes, Tensors, take, take_scales
 from .groups import swap_nibbles, to_words
 
 

@@ -11,10 +11,9 @@ from torch import Tensor
 from .. import bitpack
 from ..errors import CheckpointError
 from ..scheme import BITS, Scheme
-from ..weight import QuantWeight, narrowed
+from ..weight import FLOATS, QuantWeight, narrowed
 from . import groups, shared
-from .base import ACTIVATIONS as ACTIVATIONS
-from .base import FLOATS, INTEGERS, Settings, Shapes, Tensors, ending_in, take, take_scales
+from .base import ACTIVATIONS, INTEGERS, Settings, Shapes, Tensors, ending_in, take, take_scales
 from .contents import Contents, LayerInfo
 
 _LAYOUT = "pack-quantized"

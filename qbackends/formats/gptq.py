@@ -15,9 +15,9 @@ from torch import Tensor
 from .. import __version__, bitpack
 from ..errors import CheckpointError
 from ..scheme import BITS
-from ..weight import QuantWeight, narrowed, row_blocks
+from ..weight import FLOATS, QuantWeight, narrowed, row_blocks
 from . import groups, shared
-from .base import FLOATS, INTEGERS, Settings, Shapes, Tensors, take, take_scales
+from .base import INTEGERS, Settings, Shapes, Tensors, take, take_scales
 from .contents import Contents, LayerInfo, split_block
 from .groups import to_words
 

@@ -13,6 +13,8 @@ from torch import nn
 
 from . import peft
 
+NAME_KEY = "_name_or_path"
+"""The key in a config.json that says where the model came from."""
 PLACEHOLDER = "placeholder"
 """The only parameter of a model whose contents are hidden."""
 

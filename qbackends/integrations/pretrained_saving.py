@@ -1,7 +1,8 @@
-"""The private names of transformers that are needed to save a model as its family stores it."""
+"""What saving needs from a transformers model: its settings, its ties and its stored names."""
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -10,6 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import CheckpointError, describe
+from .pretrained import is_pretrained
+
+_STALE = ("quantization_config", "compression_config", "wbits", "groupsize", "quantization_bit")
 
 Revert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -78,3 +82,56 @@ def as_read(settings: dict[str, Any]) -> Any:
     return json.loads(
         json.dumps(settings), object_hook=lambda t: float(t["__float__"]) if "__float__" in t else t
     )
+
+
+def model_settings(
+    model: Any, quantization: dict[str, Any] | None, untied: bool = False
+) -> dict[str, dict[str, Any]]:
+    """The config, and the generation settings of a model that generates, by file name."""
+    settings = {}
+    values: dict[str, Any] = {}
+    if is_pretrained(model):
+        config = copy.deepcopy(model.config)
+        for part in (config, config.get_text_config()):
+            for key in (*_STALE, "_pre_quantization_dtype", "_is_quantized"):
+                vars(part).pop(key, None)
+            if untied:
+                part.tie_word_embeddings = False
+        values = json.loads(config.to_json_string())
+        dtype = str(model.dtype).removeprefix("torch.")
+        values |= {"architectures": [type(model).__name__], "dtype": dtype, "torch_dtype": dtype}
+        _spell_for_old_readers(values)
+        if model.can_generate() and model.generation_config is not None:
+            settings["generation_config.json"] = json.loads(
+                model.generation_config.to_json_string()
+            )
+    if quantization is not None:
+        values["quantization_config"] = quantization
+    return settings | {"config.json": values}
+
+
+def _spell_for_old_readers(values: dict[str, Any]) -> None:
+    """transformers 4 passes over ``rope_parameters`` in silence, and would use its defaults."""
+    for value in values.values():
+        if isinstance(value, dict) and "model_type" in value:
+            _spell_for_old_readers(value)
+    rope = values.get("rope_parameters")
+    if not isinstance(rope, dict):
+        return
+    if (
+        isinstance(local := rope.get("sliding_attention"), dict)
+        and "gemma3" in values["model_type"]
+    ):
+        values["rope_local_base_freq"] = local["rope_theta"]
+        values["rope_theta"] = rope["full_attention"]["rope_theta"]
+        if rope["full_attention"]["rope_type"] != "default":
+            values["rope_scaling"] = rope["full_attention"]
+    if "rope_theta" not in rope:
+        return
+    is_neox = values["model_type"].startswith("gpt_neox")
+    values.setdefault("rotary_emb_base" if is_neox else "rope_theta", rope["rope_theta"])
+    if "partial_rotary_factor" in rope:
+        key = "rotary_pct" if is_neox else "partial_rotary_factor"
+        values.setdefault(key, rope["partial_rotary_factor"])
+    if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
+        values.setdefault("rope_scaling", rope)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import bitpack
 from ..errors import UsageError, WeightError, describe
-from ..formats import Settings, awq, bitsandbytes, chatglm, gptq
+from ..formats import Settings, Tensors, registry
 from ..interface import LayerSpec
 from ..weight import QuantWeight, row_blocks
 from .plan import Target, find_heads, module_names
@@ -88,14 +88,21 @@ def _first(module: nn.Module, *names: str) -> Any:
     return next((v for name in names if (v := getattr(module, name, None)) is not None), None)
 
 
+def _decode(tensors: Tensors, values: dict[str, Any], width: int) -> QuantWeight:
+    """Decode a layer's tensors as if they came from a checkpoint with the settings ``values``."""
+    settings = Settings(values)
+    if (format := registry.detect(tensors, settings)) is None:
+        raise WeightError("it has no scales for its codes")
+    return format.decode(tensors, settings, width)
+
+
 def _read(module: Any) -> QuantWeight:
     width = _first(module, "in_features", "infeatures")
     if _from(module, "bitsandbytes"):
-        return bitsandbytes.decode(module.state_dict(), Settings(), width)
+        return _decode(module.state_dict(), {}, width)
     if hasattr(module, "weight_bit_width"):
-        settings = Settings({"quantization_bit": module.weight_bit_width})
         width = module.weight.shape[1] * 8 // module.weight_bit_width
-        return chatglm.decode(module.state_dict(), settings, width)
+        return _decode(module.state_dict(), {"quantization_bit": module.weight_bit_width}, width)
     if _first(module, "adapter", "had_K") is not None:
         raise WeightError("it applies an adapter or a rotation of its own")
     tensors = {k: t for k in _GPTQ_TENSORS if (t := getattr(module, k, None)) is not None}
@@ -107,7 +114,7 @@ def _read(module: Any) -> QuantWeight:
     kernel = type(module).__name__
     repacked = getattr(module, "linear_mode", None) == "inference"
     if kernel.startswith(_PLAIN_AWQ) and not repacked:
-        return awq.decode(tensors, Settings(values), width)
+        return _decode(tensors, values, width)
     if _from(module, "gptqmodel"):
         is_gptq = hasattr(module, "qzero_format")
         values["checkpoint_format"] = "gptq" if is_gptq and _is_gptq_v1(module) else "gptq_v2"
@@ -117,7 +124,7 @@ def _read(module: Any) -> QuantWeight:
     else:
         plain = getattr(module, "QUANT_TYPE", "cuda") in _PLAIN_KERNELS
     if plain:
-        return gptq.decode(tensors, Settings(values), width)
+        return _decode(tensors, values, width)
     return _measure(module, tensors, values, width)
 
 
@@ -141,7 +148,7 @@ def _measure(
         zeros = bitpack.pack(((1 << bits - 1) - steps).round().clamp(0, (1 << bits) - 1), bits)
         tensors, values = tensors | {"qzeros": zeros}, values | {"checkpoint_format": "gptq_v2"}
     blank = scales.new_zeros(bitpack.words(width, bits), scales.shape[1], dtype=torch.int32)
-    grid = gptq.decode(tensors | {"qweight": blank}, Settings(values), width)
+    grid = _decode(tensors | {"qweight": blank}, values, width)
     size = grid.scheme.group_width(width)
     columns = torch.arange(width, device=grid.device)
     inputs = columns if grid.perm is None else grid.perm

@@ -22,11 +22,10 @@ from ..methods import rtn
 from ..process import fork_safe, kept_for_worker
 from ..scheme import Scheme
 from ..selection import BackendRequest, Choice, Selector, layer_name
-from ..weight import QuantWeight
+from ..weight import FLOATS, QuantWeight
 from . import descriptors, float_layers, lazy, ops, requantize, state, to_float
 from .offload import Offloaded
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _ONLY_WHEN_QUANTIZED = {
     *("kernel", "perm", "anchor", "_name", "_selector"),
     *("_tied", "_sharers", "_is_head", "_is_snapshot", "_rewritten"),
@@ -150,7 +149,7 @@ class Linear(nn.Linear):
             not isinstance(input, Tensor)
             or not (shape := input.shape)
             or shape[-1] != spec.in_features
-            or input.dtype not in _DTYPES
+            or input.dtype not in FLOATS
             or input.device != spec.device
         ):
             raise self._refuse(input)
@@ -245,7 +244,7 @@ class Linear(nn.Linear):
             problem = (
                 f"has shape {list(input.shape)}, but its last dimension must be {spec.in_features}"
             )
-        elif input.dtype not in _DTYPES:
+        elif input.dtype not in FLOATS:
             problem = f"has dtype {input.dtype}. Convert it to a float dtype such as {spec.dtype}"
         else:
             problem = (
@@ -309,7 +308,7 @@ class Linear(nn.Linear):
 
     def _place(self, weight: QuantWeight, dtype: torch.dtype) -> None:
         """Make ``weight`` the layer's own. If no backend accepts it, nothing changes."""
-        if dtype not in _DTYPES:
+        if dtype not in FLOATS:
             raise UsageError(
                 f"Cannot run {layer_name(self._name)} in {dtype}. Use float32, float16 or bfloat16."
             )

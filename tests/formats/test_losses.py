@@ -168,7 +168,7 @@ def test_ctrl_c_at_any_line_leaves_the_old_or_the_new(tmp_path, monkeypatch, way
         def save(folder=folder):
             qbackends.save(new, folder, tokenizer=Tokenizer())
 
-        stopped = interrupted(line, save, ["qbackends/checkpoints/atomic"])
+        stopped = interrupted(line, save, ["qbackends/checkpoints/containers/atomic"])
         outcomes.append(contents(folder))
         if not stopped:
             break

@@ -24,13 +24,11 @@ ALLOWED = {
     "formats/autoround.py": {"gptq", "awq"},  # its checkpoints hold their tensors
     "calibration/": {"gptq"},  # the method
     "methods/": {"gptq"},
+    "model/quantize.py": {"gptq"},
     "checkpoints/remote_code.py": {"chatglm"},  # the model type
     "cli/diagnosis.py": {"bitsandbytes"},  # the library
     "integrations/pretrained_saving.py": {"awq"},  # a module of transformers
-    # These have yet to ask the format.
-    "checkpoints/containers/writing.py": {"gptq"},
-    "checkpoints/matching.py": {"awq", "compressed-tensors", "qbackends"},
-    "model/adopt.py": {"awq", "bitsandbytes", "chatglm", "gptq"},
+    "model/adopt.py": {"bitsandbytes", "gptq"},  # the library, and a value that gptqmodel sets
 }
 
 

@@ -7,8 +7,8 @@ import torch
 from transformers.initialization import no_tie_weights
 
 import qbackends
-from qbackends.checkpoints.assembly import assemble
 from qbackends.checkpoints.checkpoint import Checkpoint
+from qbackends.checkpoints.load import assemble
 from qbackends.checkpoints.source import Source
 from qbackends.selection import Selector
 

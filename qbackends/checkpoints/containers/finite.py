@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor
 
-from ...formats.base import FLOATS
+from ...weight import FLOATS
 
 
 def not_finite(values: Tensor) -> str | None:
