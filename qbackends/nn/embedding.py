@@ -15,14 +15,14 @@ from .derived import Derived
 from .linear import Linear
 
 
-class Embedding(Derived):
+class Embedding(state.SavesWeight, Derived):
     """An embedding with no table of its own, mixed into the class of the one that it replaces.
 
     The head is not a child module, so that it has one place and one name in the model.
     """
 
     head: Linear
-    packed = scales = zeros = perm = state.ENTRY
+    perm = state.ENTRY
 
     @classmethod
     def tie(cls, embedding: nn.Module, head: Linear) -> Embedding:
@@ -74,26 +74,8 @@ class Embedding(Derived):
         self.head._apply(fn)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state.write(self.head, destination, prefix, is_head=False)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        table = state_dict.get(prefix + "weight")
-        if table is None:
-            missing_keys.append(prefix + "weight")
-        elif table.is_floating_point() or prefix + "packed" in state_dict:
-            state.load(self.head, state_dict, prefix, local_metadata)
-        others = state.without_weight(state_dict, prefix)
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
+    def _weight_owner(self) -> Linear:
+        return self.head
 
 
 class _PlainEmbedding(Embedding):

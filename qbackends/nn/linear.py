@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import registry, trial
-from ..errors import BackendError, InputError, QuantWarning, UsageError, WeightError, describe
+from ..errors import BackendError, InputError, UsageError, WeightError, describe, warn
 from ..integrations import accelerate, peft
 from ..integrations.pytorch import is_autocasting, is_plain, is_traced, is_transformed
 from ..interface import LayerSpec, QuantLinear
@@ -33,7 +32,7 @@ _ONLY_WHEN_QUANTIZED = {
 _fallback_lock = fork_safe(threading.Lock())
 
 
-class Linear(nn.Linear):
+class Linear(state.SavesWeight, nn.Linear):
     """The quantized equivalent of ``nn.Linear``, safe to call from any number of threads at once.
 
     The weight is packed in ``kernel``, which a backend supplies. A kernel is never edited: it is
@@ -44,7 +43,6 @@ class Linear(nn.Linear):
 
     kernel: QuantLinear
     perm: Tensor | None
-    packed = scales = zeros = state.ENTRY
     _tied = _is_head = _is_snapshot = _rewritten = False
 
     def __init__(
@@ -229,11 +227,9 @@ class Linear(nn.Linear):
                 ) from error
             first = self._selector.first_failure(type(kernel))
         if first:
-            warnings.warn(
+            warn(
                 f"In {layer_name(self._name)}, the backend {kernel.name!r} {why}. "
-                f"{self.backend!r} has taken over; qbackends.report(model) lists the layers moved.",
-                QuantWarning,
-                stacklevel=2,
+                f"{self.backend!r} has taken over; qbackends.report(model) lists the layers moved."
             )
 
     def _refuse(self, input: object) -> InputError:
@@ -391,12 +387,10 @@ class Linear(nn.Linear):
         if not peft.is_copying():
             return super().__reduce_ex__(protocol)
         if self._was_conv1d:  # released adapters hold such a layer as [out, in]
-            warnings.warn(
+            warn(
                 "PEFT will train a quantized Conv1D as an nn.Linear, whose weight is transposed, "
                 "so neither the adapter nor the merged layer will fit the float model. To keep the "
-                "Conv1D, call qbackends.dequantize on that module before you add the adapter.",
-                QuantWarning,
-                stacklevel=2,
+                "Conv1D, call qbackends.dequantize on that module before you add the adapter."
             )
         with torch.inference_mode(False):
             weights: dict[str, Tensor] = {"weight": nn.Parameter(self._values(self.spec.dtype))}
@@ -428,7 +422,7 @@ class Linear(nn.Linear):
         except BackendError as error:
             self._selector = Selector()
             self._place(weight, dtype)
-            warnings.warn(f"Choosing a backend automatically. {error}", QuantWarning, stacklevel=2)
+            warn(f"Choosing a backend automatically. {error}")
 
     def _reduce_for_worker(self) -> tuple[Any, ...]:
         """Give another process the packed tensors themselves, so that both share one copy."""
@@ -437,24 +431,6 @@ class Linear(nn.Linear):
             return object.__new__, (type(self),), self.__getstate__()
         shared = (kernel.descriptor_for_ops, descriptors.tensors_of(kernel))
         return object.__new__, (type(self),), self._without_kernel() | {"_shared": shared}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state.write(self, destination, prefix, is_head=True)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        if not state.load(self, state_dict, prefix, local_metadata):
-            missing_keys.append(prefix + "weight")
-        others = state.without_weight(state_dict, prefix)
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
 
 
 def biased(y: Tensor, bias: Tensor) -> Tensor:

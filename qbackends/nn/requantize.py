@@ -1,7 +1,5 @@
 """Quantize values that were written to a layer's ``.weight``, without losing the write."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -59,7 +57,7 @@ def write(layer: Any, values: Tensor) -> None:
     if layer._tied and shape[1:] == (layer.in_features,) and shape[0] != layer.out_features:
         # This is how resize_token_embeddings gives a tied table its new rows.
         rtn.check_float(values, f"The new weight of {layer_name(layer._name)}")
-        new = _resized(layer.unpack(), values, layer.spec.dtype)
+        new = rounded(layer, values.detach().to(layer.spec.device))
     elif (new := _requantized(layer, values)) is None:
         return
     for each in ties.layers(layer):
@@ -70,20 +68,13 @@ def write(layer: Any, values: Tensor) -> None:
 
 def _requantized(layer: Any, values: Tensor) -> QuantWeight | None:
     """The weight that holds ``values``, or None if the present one does."""
-    spec = layer.spec
     source: Any = lazy.owner_of(values)
-
-    def runs(scheme: Scheme) -> bool:
-        with suppress(BackendError):
-            return bool(layer._selector.choose(replace(spec, scheme=scheme)))
-        return False
-
-    if source is not None and values.shape == layer.weight.shape and runs(source.scheme):
-        return cast(QuantWeight, source.unpack().to(spec.device))
-    old = layer.unpack()
-    new = _round_change(old, values, spec.dtype, layer_name(layer._name), runs)
-    if new is old:
+    if source is not None and values.shape == layer.weight.shape and _runs(layer, source.scheme):
+        return cast(QuantWeight, source.unpack().to(layer.spec.device))
+    old, values = layer.unpack(), checked(layer, values)
+    if not len(rows := _changed_rows(old, values, layer.spec.dtype)):
         return None
+    new = _round_change(layer, old, values, rows)
     if layer._rewritten:
         warn(
             "A quantized weight has been changed again. Each change rounds it anew, so undoing "
@@ -93,20 +84,23 @@ def _requantized(layer: Any, values: Tensor) -> QuantWeight | None:
     return new
 
 
-def _round_change(
-    old: QuantWeight, values: Tensor, dtype: torch.dtype, what: str, runs: Callable[[Scheme], bool]
-) -> QuantWeight:
-    """``values`` in ``old``'s scheme, or in 8 bits if that scheme would swallow the change.
+def _runs(layer: Any, scheme: Scheme) -> bool:
+    """Whether one of the layer's backends would take it in ``scheme``."""
+    try:
+        layer._selector.choose(replace(layer.spec, scheme=scheme))
+    except BackendError:
+        return False
+    return True
+
+
+def _round_change(layer: Any, old: QuantWeight, values: Tensor, rows: Tensor) -> QuantWeight:
+    """``values`` in ``old``'s scheme, or in 8 bits if that would lose the change to ``rows``.
 
     A change smaller than a step of the grid, such as a merged LoRA adapter, mostly rounds back to
-    the old codes. ``runs`` says whether the layer's backends take a scheme.
+    the old codes.
     """
-    values = _checked(old, values, what)
-    rows = _changed_rows(old, values, dtype)
-    if not len(rows):
-        return old
     wanted = values[rows]
-    change = _distance(old.select(rows), wanted, dtype)
+    change = _distance(old.select(rows), wanted, layer.spec.dtype)
     new = _with_rows(old, values, rows)
     error = _distance(new.select(rows), wanted)
     if error <= change / 4:
@@ -117,9 +111,9 @@ def _round_change(
                 + (_ADAPTER_START if peft.is_caller() else "")
             )
         return new
-    wider = next((scheme for scheme in _WIDER if runs(scheme)), old.scheme)
+    wider = next((scheme for scheme in _WIDER if _runs(layer, scheme)), old.scheme)
     if wider != old.scheme:
-        candidate = _rounded(values, wider, old.perm)
+        candidate = _quantize(values, wider, old.perm)
         if (smaller := _distance(candidate.select(rows), wanted)) < error:
             new, error = candidate, smaller
     outcome = "" if new.scheme == old.scheme else f" Such layers now use {new.scheme}."
@@ -132,19 +126,15 @@ def _round_change(
     return new
 
 
-def reloaded(old: QuantWeight, values: Tensor, dtype: torch.dtype, what: str) -> QuantWeight:
-    """Float weights from a state dict, rounded in ``old``'s scheme as ``apply`` would."""
-    return _resized(old, _checked(old, values, what), dtype)
+def rounded(layer: Any, values: Tensor) -> QuantWeight:
+    """Any number of rows in the layer's scheme. Those that it holds already keep their codes."""
+    old = layer.unpack()
+    return _with_rows(old, values, _changed_rows(old, values, layer.spec.dtype))
 
 
-def _resized(old: QuantWeight, values: Tensor, dtype: torch.dtype) -> QuantWeight:
-    """A table with any number of rows. Those that ``old`` holds already are not rounded again."""
-    values = values.detach().to(old.device)
-    return _with_rows(old, values, _changed_rows(old, values, dtype))
-
-
-def _checked(old: QuantWeight, values: Tensor, what: str) -> Tensor:
-    shape = [old.out_features, old.in_features]
+def checked(layer: Any, values: Tensor) -> Tensor:
+    """A copy of ``values`` on the layer's device, or WeightError if they cannot be its weight."""
+    shape, what = [layer.out_features, layer.in_features], layer_name(layer._name)
     if not isinstance(values, Tensor) or list(values.shape) != shape:
         given = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise WeightError(
@@ -152,7 +142,7 @@ def _checked(old: QuantWeight, values: Tensor, what: str) -> Tensor:
             "Call qbackends.dequantize on the layer first."
         )
     rtn.check_float(values, f"The new weight of {what}")
-    return values.detach().to(old.device).clone()
+    return values.detach().to(layer.spec.device).clone()
 
 
 def _changed_rows(old: QuantWeight, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -167,15 +157,15 @@ def _changed_rows(old: QuantWeight, values: Tensor, dtype: torch.dtype) -> Tenso
 def _with_rows(old: QuantWeight, values: Tensor, rows: Tensor) -> QuantWeight:
     """``values``, with ``rows`` rounded and every other row taken from ``old``."""
     if len(rows) == len(values):
-        return _rounded(values, old.scheme, old.perm)
+        return _quantize(values, old.scheme, old.perm)
     source = torch.arange(len(values), device=old.device)
     source[rows] = old.out_features + torch.arange(len(rows), device=old.device)
-    both = concatenate([old, _rounded(values[rows], old.scheme, old.perm)] if len(rows) else [old])
+    both = concatenate([old, _quantize(values[rows], old.scheme, old.perm)] if len(rows) else [old])
     assert both is not None
     return both.select(source)
 
 
-def _rounded(values: Tensor, scheme: Scheme, perm: Tensor | None) -> QuantWeight:
+def _quantize(values: Tensor, scheme: Scheme, perm: Tensor | None) -> QuantWeight:
     """``values`` rounded in the old column order, which a call in progress may have read."""
     return replace(rtn.quantize(values if perm is None else values[:, perm], scheme), perm=perm)
 

@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import Error, WeightError
 from ..integrations import peft, pytorch
 from ..scheme import Scheme
-from ..selection import layer_name
 from ..weight import QuantWeight
 from . import requantize
 from .float_layers import is_transposed
@@ -74,7 +73,35 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
     return weight
 
 
-def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
+class SavesWeight(nn.Module):
+    """The state dict methods of a ``Linear``, and of an embedding that is tied to one."""
+
+    packed = scales = zeros = ENTRY
+
+    def _weight_owner(self) -> Any:
+        """The ``Linear`` that holds the weight."""
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        layer = self._weight_owner()
+        _write(layer, destination, prefix, is_head=layer is self)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        layer, weight = self._weight_owner(), state.get(prefix + "weight")
+        if layer is self and any(prefix + name in state for name in KEYS):
+            _load(layer, state, prefix, metadata)
+        elif weight is None:
+            missing.append(prefix + "weight")
+        elif weight.is_floating_point() or prefix + "packed" in state:  # else the head has it
+            _load(layer, state, prefix, metadata)
+        others = {k: v for k, v in state.items() if k.removeprefix(prefix) not in KEYS}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+
+
+def _write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     """Add ``layer``'s entries to a state dict, for itself or for an embedding that is tied to it.
 
     A tied table is stored once: under the head, or under the first embedding if the head is not
@@ -99,15 +126,13 @@ def write(layer: Any, destination: Any, prefix: str, is_head: bool) -> None:
     notes.setdefault(prefix[:-1], {}).update(table=id(layer), is_head=is_head)
 
 
-def load(layer: Any, state: Mapping[str, Tensor], prefix: str, metadata: dict[str, Any]) -> bool:
-    """Load ``layer``'s weight, rounding it if it is float. False if the entries have none."""
-    present = [name for name in KEYS if prefix + name in state]
-    if present == ["weight"] and state[prefix + "weight"].is_floating_point():
-        values = state[prefix + "weight"]
+def _load(layer: Any, state: Mapping[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+    """Load ``layer``'s weight, rounding it if it is float."""
+    spec, present = layer.spec, [name for name in KEYS if prefix + name in state]
+    if present == ["weight"] and (values := state[prefix + "weight"]).is_floating_point():
         values = values.T if is_transposed(layer) and values.ndim == 2 else values
-        old, dtype = layer.unpack(), layer.spec.dtype
-        layer._place(requantize.reloaded(old, values, dtype, layer_name(layer._name)), dtype)
-    elif present:
+        weight = requantize.rounded(layer, requantize.checked(layer, values))
+    else:
         weight = read(state, prefix)
         if (weight.out_features, weight.in_features) != (layer.out_features, layer.in_features):
             raise WeightError(
@@ -115,13 +140,6 @@ def load(layer: Any, state: Mapping[str, Tensor], prefix: str, metadata: dict[st
                 f"{layer.out_features}x{layer.in_features}. Load it into the model that saved it."
             )
         if not pytorch.is_assigning(metadata):
-            device = layer.spec.device
-            copies = {k: v.to(device, copy=True) for k, v in weight.tensors().items()}
+            copies = {k: v.to(spec.device, copy=True) for k, v in weight.tensors().items()}
             weight = QuantWeight(weight.scheme, weight.in_features, **copies)
-        layer._place(weight, layer.spec.dtype)
-    return bool(present)
-
-
-def without_weight(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """The entries that ``nn.Module`` itself should load."""
-    return {key: value for key, value in state.items() if key.removeprefix(prefix) not in KEYS}
+    layer._place(weight, spec.dtype)
