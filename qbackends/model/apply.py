@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ..errors import QuantWarning, UsageError
+from ..errors import UsageError, warn
 from ..nn.linear import Linear
 from ..nn.offload import Offloaded
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from . import adopt
-from .plan import DEFAULT_HEAD, Plan, SchemeRequest, Target, find_heads, make_plan, module_names
+from .plan import DEFAULT_HEAD, SchemeRequest, Target, find_heads, make_plan, module_names
 from .quantize import method_for, quantize
 
 M = TypeVar("M", bound=nn.Module)
@@ -59,9 +58,15 @@ def apply(
     plan.float_heads = [target for target in done if _becomes_float(target, head)]
     if backend is not None:
         plan.moves = [target for target in done if target not in plan.float_heads]
-    asked = {False: scheme, True: None if head is DEFAULT_HEAD else head}
-    _warn_if_idle([*done, *adopted], plan, asked, calibration is not None)
     plan.targets += adopted
+    if not done and not plan.targets:
+        warn("No layer was quantized. qbackends.report(model) says why each stayed float.")
+    elif kept := _unmet([*done, *adopted], scheme, head, calibration is not None):
+        warn(
+            f"Layers that are already quantized stay as they are ({', '.join(sorted(kept))}), "
+            "since rounding twice would add error. To quantize them differently, start again from "
+            "the float model."
+        )
     options = {"tokenizer": tokenizer}
     quantize(plan, method_for(calibration), selector, calibration, options, owns_config=False)
     return model
@@ -89,29 +94,13 @@ def _quantized(model: nn.Module) -> list[Target]:
     ]
 
 
-def _warn_if_idle(
-    done: list[Target], plan: Plan, asked: dict[bool, SchemeRequest], calibrated: bool
-) -> None:
-    """Warn if the call will not do what it asks. ``asked`` maps ``is_head`` to the scheme given."""
+def _unmet(done: list[Target], scheme: Any, head: Any, calibrated: bool) -> set[str]:
+    """The schemes of the quantized layers for which the call asks something else."""
 
     def differs(target: Target) -> bool:
-        wanted, spec = asked[target.is_head], target.spec
-        if (
-            isinstance(wanted, str | Scheme)
-            and Scheme.parse(wanted, spec.in_features) != spec.scheme
-        ):
-            return True
-        return calibrated and not target.is_head
+        wanted, spec = head if target.is_head else scheme, target.spec
+        is_named = wanted is not DEFAULT_HEAD and isinstance(wanted, str | Scheme)
+        is_other = is_named and Scheme.parse(wanted, spec.in_features) != spec.scheme
+        return is_other or (calibrated and not target.is_head)
 
-    kept = [target.spec for target in done if differs(target)]
-    if not done and not plan.targets:
-        message = "No layer was quantized. qbackends.report(model) says why each stayed float."
-    elif kept:
-        schemes = ", ".join(sorted({str(spec.scheme) for spec in kept}))
-        message = (
-            f"Layers that are already quantized stay as they are ({schemes}), since rounding twice "
-            "would add error. To quantize them differently, start again from the float model."
-        )
-    else:
-        return
-    warnings.warn(message, QuantWarning, stacklevel=3)
+    return {str(target.spec.scheme) for target in done if differs(target)}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ..errors import QuantWarning, UsageError
+from ..errors import UsageError, warn
 from ..integrations import peft
 from ..integrations.pytorch import is_dtensor
 from ..nn import float_layers, lazy, sharded, ties, to_float
@@ -45,7 +43,8 @@ def dequantize(model: M) -> M:
         raise UsageError(f"dequantize takes a torch.nn.Module, not a {type(model).__name__}.")
     modules = dict(model.named_modules())
     adopt.refuse_foreign(model, "Cannot dequantize")
-    _check_resident(modules)
+    if any(isinstance(module, Linear) for module in modules.values()):
+        _check_resident(modules)
     trainable, waiting = is_trainable(model), []
     with torch.inference_mode(False), torch.no_grad():
         # Children come first, so that only one stack of experts is ever held twice.
@@ -60,11 +59,9 @@ def dequantize(model: M) -> M:
             waiting += [f"{name}.{child}".lstrip(".") for child in _fold_scales(module)]
     complete(lambda: _finish(model, is_plain=not waiting))
     if waiting:
-        warnings.warn(
+        warn(
             f"Every weight is float, but {waiting[0]!r} cannot take its original form while its "
-            "layers have an adapter. Call qbackends.dequantize again after merge_and_unload().",
-            QuantWarning,
-            stacklevel=2,
+            "layers have an adapter. Call qbackends.dequantize again after merge_and_unload()."
         )
     return model
 
@@ -78,7 +75,7 @@ def is_trainable(model: nn.Module) -> bool:
 def dequantize_layer(layer: Linear, trainable: bool) -> None:
     """Make ``layer`` float, together with every module that shares its weight."""
     layers = ties.layers(layer)
-    sharers = [*layers, *chain.from_iterable(map(ties.embeddings, layers))]
+    sharers = [module for each in layers for module in (each, *ties.embeddings(each))]
     weight = layer._parameter().requires_grad_(trainable)
     twins = {module: module._as_float(weight) for module in sharers}
     for each in layers:
@@ -133,9 +130,8 @@ def _check_resident(modules: dict[str, Any]) -> None:
             state = "on the meta device"
         else:
             continue
-        if any(isinstance(other, Linear) for other in modules.values()):
-            raise UsageError(
-                f"Cannot dequantize, since {layer_name(name)} is {state}. Open the model with "
-                "qbackends.load and dequantize that, or write a float checkpoint a layer at a "
-                "time with `qbackends convert IN OUT --format float`."
-            )
+        raise UsageError(
+            f"Cannot dequantize, since {layer_name(name)} is {state}. Open the model with "
+            "qbackends.load and dequantize that, or write a float checkpoint a layer at a "
+            "time with `qbackends convert IN OUT --format float`."
+        )

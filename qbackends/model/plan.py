@@ -38,6 +38,7 @@ NEW = "it is new: the checkpoint lacks it"
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
 _MAX_NORM = "it has a max_norm"
+_SPREAD = "its experts are offloaded or sharded; quantize the model before placing it"
 _DEFAULT_SKIPS = {
     "router": _ROUTER,
     "shared_expert_gate": _ROUTER,
@@ -185,7 +186,11 @@ def make_plan(
     head: Scheme | str | None = "int8",
 ) -> Plan:
     """Read ``apply``'s arguments against ``model``, whose weights may be on the meta device."""
-    choose = _chooser(scheme)
+    scheme = "int8" if scheme is None else scheme
+    if callable(scheme):
+        _check_signature(scheme)
+    else:
+        Scheme.parse(scheme)
     if head is not None:
         Scheme.parse(head)
     patterns = _patterns(skip)
@@ -209,33 +214,29 @@ def make_plan(
     plan = Plan(model, experts=stand_ins)
     output_layers, tables = find_heads(modules), _embeddings(modules)
     by_weight: dict[tuple[int, bool], list[str]] = {}
-    reason: str | None
     for module, names in modules.items():
         if is_experts(module) and _is_spread(module):
-            reason = "its experts are offloaded or sharded; quantize the model before placing it"
-            plan.floats[names[0]] = reason
+            plan.floats[names[0]] = _SPREAD
         if not float_layers.is_linear(module) or isinstance(module, Linear | sharded.Sharded):
             continue
         if reason := skipped(module) or float_layers.obstacle(module):
             plan.floats[names[0]] = reason
             continue
-        sharers = tables.get(id(module.weight), [])
-        is_head = module in output_layers or bool(sharers)
-        wanted = head if is_head else choose(names[0], module)
+        embeddings = tables.get(id(module.weight), [])
+        is_head = module in output_layers or bool(embeddings)
+        wanted = head if is_head else scheme(names[0], module) if callable(scheme) else scheme
         if wanted is None:
-            reason = "head=None" if is_head else "the scheme function gave None"
-            plan.floats[names[0]] = reason
+            plan.floats[names[0]] = "head=None" if is_head else "the scheme function gave None"
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
-        for embedding in sharers:
+        for embedding in list(embeddings):
             if reason := skipped(embedding) or (_MAX_NORM if embedding.max_norm else None):
                 plan.floats[modules[embedding][0]] = reason
             else:
                 target.tied.append(modules[embedding])
-        sharers[:] = [embedding for embedding in sharers if modules[embedding] not in target.tied]
-        target.sharers = by_weight.setdefault(
-            (id(module.weight), float_layers.is_conv1d(module)), []
-        )
+                embeddings.remove(embedding)  # a second layer with this weight must not take it
+        key = id(module.weight), float_layers.is_conv1d(module)
+        target.sharers = by_weight.setdefault(key, [])
         target.sharers.append(target.name)
         plan.targets.append(target)
     plan.leave_float(lambda target: None)  # experts that were all skipped are not split
@@ -252,21 +253,15 @@ def parse_head(word: str) -> Scheme | None:
         raise UsageError(f"{error} For a float head, pass --head float.") from None
 
 
-def _chooser(scheme: SchemeRequest) -> Callable[[str, nn.Module], Scheme | str | None]:
-    if callable(scheme):
-        try:
+def _check_signature(scheme: Callable[..., object]) -> None:
+    try:
+        with suppress(ValueError):  # a built-in with no signature
             inspect.signature(scheme).bind("name", None)
-        except TypeError:
-            raise UsageError(
-                "A scheme function takes a layer's name and the layer, as in "
-                "`lambda name, layer: 'int4' if 'mlp' in name else 'int8'`."
-            ) from None
-        except ValueError:  # a built-in with no signature
-            pass
-        return scheme
-    fixed = "int8" if scheme is None else scheme
-    Scheme.parse(fixed)
-    return lambda name, module: fixed
+    except TypeError:
+        raise UsageError(
+            "A scheme function takes a layer's name and the layer, as in "
+            "`lambda name, layer: 'int4' if 'mlp' in name else 'int8'`."
+        ) from None
 
 
 def _spec(module: nn.Module, scheme: Scheme | str, name: str) -> LayerSpec:

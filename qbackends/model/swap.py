@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..integrations import accelerate, peft
@@ -56,17 +55,15 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
 
 def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Selector) -> None:
     """Replace ``target`` with a layer that holds ``weight``, and let go of the float one."""
-    spec, old = target.spec, target.module
-    if (part := target.shard()) is not None:
-        _install_shard(model, target, weight, part, selector)
+    spec, old, part = target.spec, target.module, target.shard()
+    held = weight if part is None else slicing.cut(weight, *part, target.name)
+    bias = float_layers.bias(old) if part is None else None  # a sharded module keeps its own
+    layer = Linear(held.to(spec.device), bias, backend=selector, dtype=spec.dtype, name=target.name)
+    if part is not None:
+        sharded.Sharded.convert(old, layer)
+        for names in target.tied:
+            _fill_sharded_embedding(model.get_submodule(names[0]), weight)
         return
-    layer = Linear(
-        weight.to(spec.device),
-        float_layers.bias(old),
-        backend=selector,
-        dtype=spec.dtype,
-        name=target.name,
-    )
     inherit(layer, old)
 
     def put_in_place() -> None:
@@ -80,25 +77,13 @@ def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Sel
     complete(put_in_place)
 
 
-def _install_shard(
-    model: nn.Module,
-    target: Target,
-    weight: QuantWeight,
-    part: tuple[torch.Tensor, torch.Tensor],
-    selector: Selector,
-) -> None:
-    piece = slicing.cut(weight, *part, target.name).to(target.spec.device)
-    shard = Linear(piece, backend=selector, dtype=target.spec.dtype, name=target.name)
-    sharded.Sharded.convert(target.module, shard)
-    # transformers looks a sharded embedding up itself. It gets the values of the quantized table,
-    # so that the model is the same one as in a single process.
-    for names in target.tied:
-        embedding: Any = model.get_submodule(names[0])
-        rows, columns = sharded.local_indices(embedding.weight)
-        local = embedding.weight.detach().to_local()
-        for block, values in weight.select(rows).blocks():
-            local[block] = values.dequantize()[:, columns]
-        note_float(embedding, "tensor parallelism needs its shard in float")
+def _fill_sharded_embedding(embedding: Any, weight: QuantWeight) -> None:
+    """Give it the quantized table's values, so that the model is the same as in one process."""
+    rows, columns = sharded.local_indices(embedding.weight)
+    local = embedding.weight.detach().to_local()
+    for block, values in weight.select(rows).blocks():
+        local[block] = values.dequantize()[:, columns]
+    note_float(embedding, "tensor parallelism needs its shard in float")
 
 
 def tie(model: nn.Module, names: list[str], head: Linear) -> None:
