@@ -55,8 +55,7 @@ class Embedding(state.SavesWeight, Derived):
     def _as_float(self, weight: Tensor | None = None) -> nn.Module:
         """A float embedding with this one's values and hooks."""
         weights = {"weight": self.head._parameter() if weight is None else weight}
-        embedding: nn.Module = to_float.rebuilt(self, self._origin[1], weights, {"head"})
-        return embedding
+        return to_float.rebuilt(self, self._origin[1], weights, {"head"})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if peft.is_copying():

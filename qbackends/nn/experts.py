@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -91,23 +91,23 @@ class Experts(Derived):
         """The module that this one stands in for, with 3-D float parameters."""
         held, stacks = arrangement(self), {}
 
-        def joined(expert: Any, projection: str, name: str) -> Tensor:
-            if projection in expert:
-                return getattr(expert[projection], name).clone()  # type: ignore[no-any-return]
-            halves = [getattr(expert[half], name) for half in ("gate_proj", "up_proj")]
-            return torch.stack(halves, dim=0 if held.is_concatenated else 1).flatten(0, 1)
+        def read(projection: str, name: str) -> Iterator[Tensor]:
+            for parts in self._layers(projection):
+                tensors = [getattr(part, name) for part in parts]
+                yield torch.stack(tensors, dim=0 if held.is_concatenated else 1).flatten(0, 1)
 
-        experts = {str(index): self._modules[str(index)] for index in range(self._count)}
         for projection in held.projections:
-            matrices = [joined(expert, projection, "weight") for expert in experts.values()]
+            matrices = read(projection, "weight")
             stacks[projection] = torch.stack([m.T if held.is_transposed else m for m in matrices])
             if held.has_bias:
-                biases = [joined(expert, projection, "bias") for expert in experts.values()]
-                stacks[f"{projection}_bias"] = torch.stack(biases)
-        module: nn.Module = to_float.rebuilt(
-            self, self._origin[1], to_float.parameters(stacks), {"_count", *experts}
-        )
-        return module
+                stacks[f"{projection}_bias"] = torch.stack(list(read(projection, "bias")))
+        without = {"_count", *map(str, range(self._count))}
+        return to_float.rebuilt(self, self._origin[1], to_float.parameters(stacks), without)
+
+    def _layers(self: Any, projection: str) -> list[list[nn.Linear]]:
+        """For each expert, its layer for ``projection``, or else the gate and up halves of that."""
+        experts = [self._modules[str(index)] for index in range(self._count)]
+        return [[e[projection]] if projection in e else [e.gate_proj, e.up_proj] for e in experts]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model expects a 3-D tensor here, so it raises instead of keeping random experts.
@@ -171,18 +171,11 @@ class _Batched(Experts):
 
     @property
     def gate_up_proj(self) -> _Stack:
-        return self._stack("gate_up_proj")
+        return _Stack(self._layers("gate_up_proj"))
 
     @property
     def down_proj(self) -> _Stack:
-        return self._stack("down_proj")
-
-    def _stack(self: Any, name: str) -> _Stack:
-        experts = [self._modules[str(index)] for index in range(self._count)]
-        names = [[name] if name in expert else ["gate_proj", "up_proj"] for expert in experts]
-        return _Stack(
-            [[e[part] for part in parts] for e, parts in zip(experts, names, strict=True)]
-        )
+        return _Stack(self._layers("down_proj"))
 
 
 class _Stack:

@@ -29,10 +29,7 @@ class Joined(nn.ModuleList):
         parts: list[Any] = list(self)
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
         weights = {"weight": torch.cat([part.weight for part in parts]), "bias": bias}
-        layer: nn.Module = to_float.rebuilt(
-            self, nn.Linear, to_float.parameters(weights), set(self._modules)
-        )
-        return layer
+        return to_float.rebuilt(self, nn.Linear, to_float.parameters(weights), set(self._modules))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model expects a matrix here, so it raises instead of keeping a random one.

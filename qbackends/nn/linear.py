@@ -286,8 +286,7 @@ class Linear(state.SavesWeight, nn.Linear):
             from transformers.pytorch_utils import Conv1D as kind  # type: ignore[no-redef]
 
         weights = {"weight": self._parameter() if weight is None else weight}
-        layer: nn.Module = to_float.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
-        return layer
+        return to_float.rebuilt(self, kind, weights, _ONLY_WHEN_QUANTIZED)
 
     def _write(self, values: Tensor) -> None:
         requantize.write(self, values)

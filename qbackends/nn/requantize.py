@@ -35,7 +35,7 @@ def assign(layer: Any, values: Tensor) -> None:
     if (new := _requantized(layer, values)) is not None:
         layer._place(new, layer.spec.dtype)
     lazy.release(layer, before)
-    ties.leave(layer, before)
+    ties.untie(layer, before)
     if source is not None and source._is_snapshot:
         for embedding in ties.embeddings(source):
             ties.attach(embedding, layer)

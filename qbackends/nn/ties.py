@@ -34,9 +34,9 @@ def share(group: Iterable[Any]) -> None:
         vars(layer)["_sharers"] = members
 
 
-def leave(layer: Any, heir: Any) -> None:
-    """Untie ``layer``. Its embeddings go on reading the old table, which ``heir`` holds."""
+def untie(layer: Any, before: Any) -> None:
+    """Stop sharing ``layer``'s weight. Its embeddings keep the old table, held by ``before``."""
     vars(layer).pop("_sharers", [layer]).remove(layer)
     for embedding in embeddings(layer):
-        attach(embedding, heir)
+        attach(embedding, before)
     vars(layer).pop("_tied", None)

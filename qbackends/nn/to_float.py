@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from ..integrations.accelerate import HOOK_ATTRIBUTES
 from ..process import complete
 
+M = TypeVar("M", bound=nn.Module)
 
-def rebuilt(
-    module: nn.Module, cls: type[nn.Module], weights: dict[str, Tensor], without: set[str]
-) -> Any:
+
+def rebuilt(module: nn.Module, cls: type[M], weights: dict[str, Tensor], without: set[str]) -> M:
     """A new ``cls`` with ``weights`` and ``module``'s attributes, less those in ``without``."""
     twin = object.__new__(cls)
     fields = {k: v for k, v in vars(module).items() if k not in {*without, *HOOK_ATTRIBUTES}}
