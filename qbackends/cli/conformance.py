@@ -1,10 +1,8 @@
-"""``qbackends conformance``."""
+"""The command ``qbackends conformance``, which tests backends against the plugin contract."""
 
 import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -58,11 +56,16 @@ def conformance(
     options = Options(backends, devices, checks, full, seed, timeout)
     run = Run(options, Survey(), incomplete=True)
     try:
-        with _unwinding_on_sigterm(), closing(Supervisor(options)) as supervisor:
+        with ExitStack() as stack:
+            with suppress(ValueError):  # only the main thread may set a handler
+                # SIGTERM then raises, as Ctrl-C does, so that workers end and reports are written.
+                before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, signal.SIGTERM, before)
+            supervisor = stack.enter_context(closing(Supervisor(options)))
             run.survey = supervisor.survey()
-            with closing(supervisor.run_all(run.survey.jobs, jobs)) as results:
-                for _ in track(run.survey.jobs, "Checking", "check"):
-                    run.results.append(next(results))
+            results = stack.enter_context(closing(supervisor.run_all(run.survey.jobs, jobs)))
+            for _ in track(run.survey.jobs, "Checking", "check"):
+                run.results.append(next(results))
         run.incomplete = False
     finally:
         run.results.sort(key=lambda result: run.survey.jobs.index(result.job))
@@ -73,19 +76,6 @@ def conformance(
             report.show(run)
     if not run.passed:
         raise typer.Exit(1)
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Make SIGTERM raise, as Ctrl-C does. Only the main thread may set a handler."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _write(path: Path, text: str) -> None:

@@ -33,10 +33,7 @@ def versions() -> dict[str, str | None]:
     """The version of each library that matters, or None where it is not installed."""
     found: dict[str, str | None] = {"qbackends": __version__, "python": platform.python_version()}
     for name in _LIBRARIES:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = None
+        found[name] = next((dist.version for dist in metadata.distributions(name=name)), None)
     return found
 
 
