@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .calibration import streams
+from .calibration import blocks, temporary
 from .calibration.data import sources
-from .calibration.run import evaluating
 from .errors import CalibrationError, UsageError, describe
 from .integrations.pytorch import tree_map_only
 from .nn.linear import Linear
@@ -59,8 +58,8 @@ def read_windows(
 ) -> list[Tensor]:
     """The windows of token ids, each [1, length], that ``evaluate`` scores."""
     config = getattr(model, "config", None)
-    writes = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
-    if not writes or getattr(config, "is_encoder_decoder", False):
+    generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
+    if not generates or getattr(config, "is_encoder_decoder", False):
         raise UsageError(
             f"Perplexity needs a causal language model, and {type(model).__name__} is not one. "
             "Give a model that continues text."
@@ -94,12 +93,15 @@ def evaluate(
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     losses = _Losses(model, reference)
     tokens = 0
-    with evaluating(model), evaluating(model if reference is None else reference):
+    with (
+        temporary.evaluating(model),
+        temporary.evaluating(model if reference is None else reference),
+    ):
         for window in track(windows, "Evaluating", "window"):
             logits, exact = _logits(model, window), None
             if reference is not None:
                 compared = losses.twins if tokens < _LAYER_TOKENS else ()
-                with streams.intercepted(compared, losses.call):
+                with temporary.intercepted(compared, losses.call):
                     exact = _logits(reference, window).to(logits.device)
             sums += _score(logits, exact, window[0, 1:].to(logits.device))
             tokens += len(logits)
@@ -137,9 +139,9 @@ def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
         sums[0] -= float(ours.gather(1, targets[rows, None]).sum())
         if exact is not None:
             theirs = exact[rows].float().log_softmax(1)
-            chances = theirs.exp()
+            probs = theirs.exp()
             sums[1] -= float(theirs.gather(1, targets[rows, None]).sum())
-            sums[2] += float((chances * (theirs - ours)).masked_fill_(chances == 0, 0).sum())
+            sums[2] += float((probs * (theirs - ours)).masked_fill_(probs == 0, 0).sum())
             sums[3] += int((ours.argmax(1) == theirs.argmax(1)).sum())
     return sums
 
@@ -163,12 +165,14 @@ class _Losses:
                     ours = model.get_submodule(name)
                     self.twins[floats[name]] = (name, str(layer.scheme), ours, layer.spec.device)
 
-    def call(self, twin: nn.Module, forward: Callable[..., Any], /, *args: Any, **more: Any) -> Any:
+    def call(
+        self, twin: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         name, _, layer, device = self.twins[twin]
-        result = forward(*args, **more)
+        result = forward(*args, **kwargs)
         # The reference may be elsewhere, as when only the quantized model fits on the card.
-        args, more = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, more))
-        exact, ours = streams.first_tensor(result), streams.first_tensor(layer(*args, **more))
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+        exact, ours = blocks.first_tensor(result), blocks.first_tensor(layer(*args, **kwargs))
         if exact is not None and ours is not None:
             if exact.shape != ours.shape:
                 raise UsageError(

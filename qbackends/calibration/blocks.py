@@ -1,15 +1,12 @@
-"""Find a model's repeated blocks and their residual connections, and load one at a time."""
+"""Find a model's repeated blocks and their residual connections."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from ..model.plan import Target
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PROBED_TOKENS = 64
@@ -22,6 +19,16 @@ def find(module: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module
             yield from find(child, layers)
         elif child not in layers and any(inner in layers for inner in child.modules()):
             yield child
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The hidden states among a module's arguments or results: the first float tensor."""
+    if isinstance(value, Tensor):
+        return value if value.is_floating_point() else None
+    items = value.values() if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping | tuple | list):
+        return next((found for item in items if (found := first_tensor(item)) is not None), None)
+    return None
 
 
 class ResidualProbe:
@@ -66,44 +73,3 @@ class ResidualProbe:
                 named = zip(self.layers, factors.tolist(), strict=False)
                 return {name for name, factor in named if abs(factor - 1) < 0.05}
         return set()
-
-
-@contextmanager
-def overridden(entries: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    """Set ``table[key] = value`` for each (table, key, value), and undo that afterwards."""
-    with ExitStack() as undo:
-        for table, key, value in entries:
-            if key in table:
-                undo.callback(table.update, {key: table[key]})
-            else:
-                undo.callback(table.pop, key, None)
-            table[key] = value
-        yield
-
-
-def loaded(targets: Iterable[Target], device: torch.device) -> AbstractContextManager[None]:
-    """Read the weights that are on the meta device, and drop them afterwards."""
-
-    def read(target: Target) -> nn.Parameter:
-        matrix = target.matrix().to(device)
-        stored = matrix if isinstance(target.module, nn.Linear) else matrix.T
-        return nn.Parameter(stored, requires_grad=False)
-
-    absent = [target for target in targets if target.module.weight.is_meta]
-    return overridden((target.module._parameters, "weight", read(target)) for target in absent)
-
-
-def moved(
-    modules: Iterable[nn.Module], device: torch.device | None
-) -> AbstractContextManager[None]:
-    """Give these modules copies of their tensors on ``device``, then the originals back."""
-    originals = [
-        (table, key, tensor)
-        for module in (modules if device is not None else ())
-        for table in (module._parameters, module._buffers)
-        for key, tensor in table.items()
-        if tensor is not None and not tensor.is_meta and tensor.device != device
-    ]
-    distinct = {tensor for _, _, tensor in originals}  # tied tensors stay tied
-    copies = {tensor: tensor.detach().to(device) for tensor in distinct}
-    return overridden((table, key, copies[tensor]) for table, key, tensor in originals)

@@ -17,7 +17,7 @@ from ..nn.linear import Linear
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
-from . import blocks, streams
+from . import temporary
 from .data.inputs import Inputs
 from .data.sources import MOST_TOKENS, too_many
 
@@ -25,7 +25,7 @@ _TEXTS = 128
 _LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
 
 
-def write(
+def generate_texts(
     model: Any,
     targets: Sequence[Target],
     device: torch.device,
@@ -64,7 +64,7 @@ def write(
         return stand_ins[layer](x)
 
     written = []
-    with streams.intercepted(stand_ins, call):
+    with temporary.intercepted(stand_ins, call):
         for rows in track(mine.split(step), "Writing calibration text", "batch"):
             sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], has_bos[rows])
             written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
@@ -112,7 +112,7 @@ def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
     # The model's own settings would stop at the end of a text, and bend its distribution.
     settings = GenerationConfig(max_length=sampler.draws.shape[1])
     try:
-        with blocks.overridden([(vars(model), "generation_config", settings)]):
+        with temporary.overridden([(vars(model), "generation_config", settings)]):
             written: Tensor = model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),

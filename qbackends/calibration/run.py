@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..methods.gptq import GPTQ
 from ..model.plan import Target
 from ..progress import track
 from ..weight import QuantWeight
-from . import blocks, generation, streams
+from . import generation, temporary
 from .data import batches, sources
 from .data.batches import Batch
 from .journal import Journal, digest
@@ -58,10 +57,14 @@ def calibrate(
     chosen = None if device is None else distributed.usable(device)
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
-    with _restoring(model), streams.plain_modes(entry), evaluating(model):
+    with (
+        temporary.undone_on_interrupt(model),
+        temporary.plain_modes(entry),
+        temporary.evaluating(model),
+    ):
         if isinstance(data, str) and data == "self":
-            with blocks.moved(model.modules(), chosen):
-                data = generation.write(model, targets, entry, samples, length)
+            with temporary.moved(model.modules(), chosen):
+                data = generation.generate_texts(model, targets, entry, samples, length)
             length = None  # the texts are already cut to fit
         with distributed.together():
             found = sources.samples(model, data, tokenizer, length, samples or SAMPLES)
@@ -85,35 +88,6 @@ def calibrate(
             weights[target.name] = rtn.quantize(target.matrix(), target.spec.scheme)
     _warn_of_unseen(unseen, method)
     return weights
-
-
-@contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Put the modules back as they were after a Ctrl-C, which may cut a step's clean-up short."""
-    modules = list(model.modules())
-    tables: list[Any] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
-    before, has_gradients = [dict(table) for table in tables], torch.is_grad_enabled()
-    try:
-        yield
-    except KeyboardInterrupt:
-        for table, entries in zip(tables, before, strict=True):
-            table.clear()
-            table.update(entries)
-        torch.set_grad_enabled(has_gradients)
-        raise
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run ``model`` with no dropout and no gradients, then give each module its mode back."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _share(samples: list[Batch]) -> tuple[list[Batch], list[str]]:

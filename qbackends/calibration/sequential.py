@@ -20,16 +20,16 @@ from ..methods.base import Method, Statistics
 from ..model.plan import Target
 from ..nn import float_layers
 from ..weight import QuantWeight
-from . import blocks, statistics, streams
+from . import blocks, passes, statistics, temporary
 from .data.batches import Batch
 from .journal import Journal
-from .streams import Pair
+from .passes import Pair
 
 # The two passes route tokens differently, so an expert's rows cannot be compared.
 _ROUTED = re.compile(r"experts?[._](.*\.)?\d+(\.|$)")
 
 
-class _Shared:
+class _CachedStatistics:
     """Statistics that the next layer may reuse, as q, k and v do, and the inputs behind them."""
 
     def __init__(self, sums: Statistics, inputs: Sequence[Tensor]) -> None:
@@ -50,7 +50,8 @@ class Scheduler:
 
     Attributes:
         block_of: for each module inside a block, that block and the module's name in it.
-        stops: the layers and blocks at which passes pause, in the order in which they are served.
+        stops: the layers and blocks at which passes pause. If they wait at several, the first of
+            those in this list goes on first.
         residual_layers: for each class of block, the layers that add to the residual stream, as
             probed in the last block of that class.
     """
@@ -77,11 +78,11 @@ class Scheduler:
         self.pairs: list[Pair] = []
         self.residual_layers: dict[type, set[str]] = {}
         self._probe: blocks.ResidualProbe | None = None
-        self._shared: _Shared | None = None
+        self._cached: _CachedStatistics | None = None
         self._dequantized: tuple[nn.Module, Tensor] | None = None
 
     def _priority(self, stop: nn.Module) -> int:
-        """Experts are served first, since the passes that skipped one wait further on."""
+        """Experts come first, since the passes that skipped one wait further on."""
         if stop in self.blocks or stop not in self.block_of:
             return 2
         return 0 if _ROUTED.search(self.targets[stop].name) else 1
@@ -92,35 +93,35 @@ class Scheduler:
         outside = [module for module in self.model.modules() if module not in self.block_of]
         parts = {part for block in self.blocks for part in block.children()} - set(self.targets)
         with (
-            blocks.moved(outside, self.device),
-            streams.intercepted(self.blocks, self._call_block),
-            streams.intercepted(self.targets, self._call_layer),
-            streams.intercepted(parts - set(self.blocks), self._call_part),
+            temporary.moved(outside, self.device),
+            temporary.intercepted(self.blocks, self._call_block),
+            temporary.intercepted(self.targets, self._call_layer),
+            temporary.intercepted(parts - set(self.blocks), self._call_part),
             ExitStack() as resident,
-            ExitStack() as passes,
+            ExitStack() as closing,
         ):
             for batch in batches:
                 self.pairs.append(pair := Pair(self.model, batch, entry))
-                passes.callback(pair.close)
+                closing.callback(pair.close)
                 for forward_pass in pair:
                     forward_pass.switch()
             yield self._steps(resident, entry)
 
     def _steps(self, resident: ExitStack, entry: torch.device) -> Iterator[None]:
-        """Serve each stop, with only the weights of its own block loaded and on the device."""
+        """Take the passes past each stop, with only its own block loaded and on the device."""
         unit = None
         while (stop := self._next_stop()) is not None:
             if (needed := self.block_of.get(stop, (stop, ""))[0]) is not unit:
                 unit, self._dequantized = needed, None
                 resident.close()
                 inside = [self.targets[m] for m in unit.modules() if m in self.targets]
-                resident.enter_context(blocks.moved(unit.modules(), self.device))
-                resident.enter_context(blocks.loaded(inside, entry))
+                resident.enter_context(temporary.moved(unit.modules(), self.device))
+                resident.enter_context(temporary.loaded(inside, entry))
             if stop in self.blocks:
-                self._enter(stop)
+                self._measure_drift(stop)
             elif self.targets[stop].name not in self.weights and self._quantize(stop):
                 yield
-            for forward_pass in [s for pair in self.pairs for s in pair if s.stop is stop]:
+            for forward_pass in [p for pair in self.pairs for p in pair if p.stop is stop]:
                 forward_pass.switch()
 
     def _next_stop(self) -> nn.Module | None:
@@ -132,11 +133,11 @@ class Scheduler:
         )
         return self.stops[first] if first < last else None
 
-    def _enter(self, block: nn.Module) -> None:
-        """Measure the drift of the residual stream at the input of ``block``."""
-        self._shared = None
+    def _measure_drift(self, block: nn.Module) -> None:
+        """Note how far the quantized residual stream is from the float one, before ``block``."""
+        self._cached = None
         for pair in self.pairs:
-            original, quantized = (s.input if s.stop is block else None for s in pair)
+            original, quantized = (p.input if p.stop is block else None for p in pair)
             pair.drift = None
             if original is not None and quantized is not None and original.shape == quantized.shape:
                 pair.drift = original.float() - quantized
@@ -179,36 +180,36 @@ class Scheduler:
                 with_drift &= len(inputs) == 2 and inputs[0].shape == inputs[1].shape
                 is_residual &= self._is_residual(layer, pair, inputs[0].shape[:-1].numel())
         inputs = statistics.inputs_at(layer, self.pairs)
-        same = self._shared is not None and self._shared.describes(inputs)
+        same = self._cached is not None and self._cached.describes(inputs)
         votes = distributed.gather((with_drift, is_residual, same))  # every rank must agree
         with_drift, is_residual, same = map(all, zip(*votes, strict=True))
         is_residual &= with_drift
         is_reusable = same and not is_residual
-        if is_reusable and self._shared and with_drift == (self._shared.sums.cross is not None):
-            return self._shared.sums
-        self._shared = None  # free the old sums before the new ones are allocated
+        if is_reusable and self._cached and with_drift == (self._cached.sums.cross is not None):
+            return self._cached.sums
+        self._cached = None  # free the old sums before the new ones are allocated
         sums = statistics.collect(target, matrix, self.pairs, with_drift, is_residual)
         if sums.shareable and sums.tokens:
-            self._shared = _Shared(sums, inputs)
+            self._cached = _CachedStatistics(sums, inputs)
         return sums
 
     # The rest runs inside the passes, in place of the modules' forward methods.
 
     def _is_probed_pass(self) -> bool:
-        return bool(self.pairs) and streams.current() is self.pairs[0].float
+        return bool(self.pairs) and passes.current() is self.pairs[0].float
 
     def _call_block(
         self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if (forward_pass := streams.current()) is None:
+        if (forward_pass := passes.current()) is None:
             return forward(*args, **kwargs)
-        hidden = streams.first_tensor((args, kwargs))
+        hidden = blocks.first_tensor((args, kwargs))
         forward_pass.pause(block, hidden if hidden is None or hidden.ndim else None)
         if hidden is None or not hidden.ndim or not hidden.numel() or not self._is_probed_pass():
             return forward(*args, **kwargs)
         probe = self._probe = blocks.ResidualProbe(hidden)
         result = forward(*args, **kwargs)
-        self.residual_layers[type(block)] = probe.residual_layers(streams.first_tensor(result))
+        self.residual_layers[type(block)] = probe.residual_layers(blocks.first_tensor(result))
         self._probe = None
         return result
 
@@ -217,15 +218,15 @@ class Scheduler:
     ) -> Any:
         result = forward(*args, **kwargs)
         if self._probe is not None and self._is_probed_pass():
-            self._probe.record(streams.first_tensor(result))
+            self._probe.record(blocks.first_tensor(result))
         return result
 
     def _call_layer(
         self, layer: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if (forward_pass := streams.current()) is None:
+        if (forward_pass := passes.current()) is None:
             return forward(*args, **kwargs)
-        x, spec = streams.first_tensor((args, kwargs)), self.targets[layer].spec
+        x, spec = blocks.first_tensor((args, kwargs)), self.targets[layer].spec
         if x is None or x.shape[-1:] != (spec.in_features,):
             raise ValueError(
                 f"layer {self.targets[layer].name!r} takes floats [..., {spec.in_features}]"

@@ -12,14 +12,14 @@ from ..integrations import distributed
 from ..methods.base import Statistics
 from ..model.plan import Target
 from ..selection import layer_name
-from .streams import Pair
+from .passes import Pair
 
 _STRIP = 192  # rows of XᵀX in one matmul: narrow strips skip nearly half of a symmetric matrix
 
 
 def inputs_at(layer: nn.Module, pairs: Sequence[Pair]) -> list[Tensor]:
     """The inputs of every pass that waits at ``layer``."""
-    return [s.input for pair in pairs for s in pair if s.stop is layer and s.input is not None]
+    return [p.input for pair in pairs for p in pair if p.stop is layer and p.input is not None]
 
 
 def collect(

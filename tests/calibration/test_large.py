@@ -10,7 +10,7 @@ import torch
 
 import qbackends
 from qbackends import CheckpointError, UsageError
-from qbackends.calibration import blocks
+from qbackends.calibration import temporary
 from qbackends.calibration.run import calibrate
 from qbackends.checkpoints.load import _Stored
 from qbackends.methods import gptq
@@ -139,7 +139,7 @@ def test_bad_options_are_refused_at_the_start(tiny, tokens, tmp_path, solved):
 def test_tensors_lent_to_a_device_come_back(tiny):
     model = tiny("tied")
     before = dict(model.named_parameters())
-    with blocks.moved(model.modules(), torch.device("meta")):
+    with temporary.moved(model.modules(), torch.device("meta")):
         assert model.lm_head.weight.is_meta
         assert model.lm_head.weight is model.model.embed_tokens.weight
     assert all(tensor is before[name] for name, tensor in model.named_parameters())

@@ -58,7 +58,7 @@ def test_a_second_calibration_finishes_from_every_line():
         return qbackends.apply(model, only, head=None, calibration=data, backend=selector)
 
     whole = apply(copy.deepcopy(original))
-    files = tuple(f"qbackends/calibration/{name}" for name in ("streams", "blocks", "run"))
+    files = tuple(f"qbackends/calibration/{name}" for name in ("passes", "temporary", "run"))
     for line in itertools.count():
         model = copy.deepcopy(original).train()
         if not interrupted(line, lambda model=model: apply(model), files):

@@ -36,14 +36,14 @@ class Row(dict[str, Any]):
         self.header_line = header_line
 
 
-class Guesses:
+class UnknownFields:
     """The values that were read as text from fields with unfamiliar names.
 
     One value proves little, since a review can be "10/10", so a field is judged on all of them.
     """
 
     def __init__(self) -> None:
-        self.records = 0
+        self.records = 0  # how many have given text, from any field
         self._fields: dict[str, tuple[Mapping[Any, Any], list[str]]] = {}
 
     def add(self, record: Mapping[Any, Any], name: str, value: Any) -> None:
@@ -122,20 +122,20 @@ def _part_text(part: Any) -> str:
     return text
 
 
-def content(record: Mapping[Any, Any], guesses: Guesses) -> Any:
+def content(record: Mapping[Any, Any], unknown: UnknownFields) -> Any:
     """What a record with no token ids holds: a text, a chat or a list of more records."""
     fields = {key: value for key, value in _plain_keys(record).items() if key not in _UNUSED}
     for name in (*_CHAT_FIELDS, "text"):
         if (value := fields.get(name)) and isinstance(value, list | str):
-            guesses.records += 1
+            unknown.records += 1
             return _unquoted(value)
     if fields and all(map(_is_indexed, fields.values())):  # pandas saves column by column
         rows = dict.fromkeys(row for column in fields.values() for row in column)
         return [{name: column.get(row) for name, column in fields.items()} for row in rows]
     if (joined := _joined(fields)) is not None:
-        guesses.records += 1
+        unknown.records += 1
         if _has_only_labels(fields) and isinstance(joined, str):
-            guesses.add(record, next(name for name in _PARTS if fields.get(name)), joined)
+            unknown.add(record, next(name for name in _PARTS if fields.get(name)), joined)
         return joined
     values = [value for value in fields.values() if value]
     if len(values) == 1 and isinstance(values[0], Mapping):
@@ -153,8 +153,8 @@ def content(record: Mapping[Any, Any], guesses: Guesses) -> Any:
         if _holds_integers(found[0]) and not _TOKEN_FIELD.search(name):
             more = " If the numbers are token ids, name their field 'input_ids'."
             raise _no_text(record, f"The field {name!r} holds numbers, and there is no text", more)
-        guesses.add(record, name, found[0])
-    guesses.records += isinstance(found[0], str)
+        unknown.add(record, name, found[0])
+    unknown.records += isinstance(found[0], str)
     return found[0]
 
 

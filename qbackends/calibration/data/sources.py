@@ -87,9 +87,9 @@ def _is_listed_file(item: Any) -> bool:
 
 def _fill(packer: Packer, data: Any, is_corpus: bool) -> None:
     """Read until ``packer`` has no room. In a corpus, token ids take up room as text does."""
-    guesses = records.Guesses()
+    unknown = records.UnknownFields()
     try:
-        pieces: Iterable[Piece] = _pieces(data, packer, guesses)
+        pieces: Iterable[Piece] = _pieces(data, packer, unknown)
         if MOST_TOKENS < packer.room < math.inf:
             pieces = list(_bounded(pieces, packer.length, is_corpus))
         for piece in pieces:
@@ -107,7 +107,7 @@ def _fill(packer: Packer, data: Any, is_corpus: bool) -> None:
             f"The data is nested more than {_MOST_DEPTH} levels deep, or holds itself. Remove that "
             "part, or give a flat list of texts, chats or records."
         ) from None
-    guesses.check()
+    unknown.check()
     packer.finish()
 
 
@@ -126,7 +126,7 @@ def _bounded(pieces: Iterable[Piece], length: int, is_corpus: bool) -> Iterator[
         yield piece
 
 
-def _pieces(data: Any, packer: Packer, guesses: records.Guesses) -> Iterator[Piece]:
+def _pieces(data: Any, packer: Packer, unknown: records.UnknownFields) -> Iterator[Piece]:
     """The texts, chats and samples in nested data. Nothing is read before it is asked for."""
     inputs = packer.inputs
 
@@ -144,7 +144,7 @@ def _pieces(data: Any, packer: Packer, guesses: records.Guesses) -> Iterator[Pie
         elif isinstance(item, Mapping) and inputs.takes(item):
             yield from inputs.of_record(item)
         elif isinstance(item, Mapping):
-            yield from read(records.content(item, guesses), depth + 1)
+            yield from read(records.content(item, unknown), depth + 1)
         elif isinstance(item, tuple) and _holds_tensors(item):
             yield from inputs.of_tuple(item)
         elif not _holds_tensors(item) and (tensor := as_tensor(item)) is not None:

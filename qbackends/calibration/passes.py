@@ -7,10 +7,8 @@ block is replayed, and nothing needs to be known about the model's architecture.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +16,8 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from ..errors import CalibrationError, Error, describe
-from .blocks import overridden
 from .data.batches import Batch
+from .temporary import plain_modes
 
 
 class Pass(greenlet):
@@ -90,36 +88,7 @@ class Pair:
             del forward_pass.pair, forward_pass.model
 
 
-@contextmanager
-def plain_modes(device: torch.device) -> Iterator[None]:
-    """Turn off gradients, inference mode, and autocast on the CPU and on ``device``."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        for kind in {"cpu", device.type}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
-
-
 def current() -> Pass | None:
     """The pass that is running, or None in any other caller of the model."""
     running = getcurrent()
     return running if isinstance(running, Pass) else None
-
-
-def first_tensor(value: Any) -> Tensor | None:
-    """The hidden states among a module's arguments or results: the first float tensor."""
-    if isinstance(value, Tensor):
-        return value if value.is_floating_point() else None
-    items = value.values() if isinstance(value, Mapping) else value
-    if isinstance(value, Mapping | tuple | list):
-        return next((found for item in items if (found := first_tensor(item)) is not None), None)
-    return None
-
-
-def intercepted(
-    modules: Iterable[nn.Module], call: Callable[..., Any]
-) -> AbstractContextManager[None]:
-    """Have ``call(module, its forward, *args, **kwargs)`` stand in for each module's forward."""
-    return overridden((vars(m), "forward", partial(call, m, m.forward)) for m in modules)
