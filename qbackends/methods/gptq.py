@@ -68,20 +68,20 @@ def quantize(
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         ideal = weight[chunk].float()
-        alive = grid.grouped(ideal, scheme).any(2)
+        nonzero = grid.grouped(ideal, scheme).any(2)
         if drift is not None:
             ideal = ideal + hessian.regress(drift(chunk))
-        parts.append(_solve(ideal, alive, scheme, hessian))
+        parts.append(_solve(ideal, nonzero, scheme, hessian))
     packed, scales, zeros = (torch.cat(part) for part in zip(*parts, strict=True))
     return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
 
 
 def _solve(
-    ideal: Tensor, alive: Tensor, scheme: Scheme, hessian: Hessian
+    ideal: Tensor, nonzero: Tensor, scheme: Scheme, hessian: Hessian
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Packed codes, scales and zero points. A group that is not ``alive`` stays exactly zero."""
+    """Packed codes, scales and zero points. Groups that ``nonzero`` leaves out stay at zero."""
     scales, zeros = _search(ideal, hessian.costs(), scheme)
-    state = _Solver(ideal, scales * alive, zeros, scheme)
+    state = _Solver(ideal, scales * nonzero, zeros, scheme)
     state.sweep(hessian)
     if scheme.bits < 8:
         for _ in range(_REFINEMENTS):
@@ -111,7 +111,8 @@ def _search(ideal: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tenso
 class _Solver:
     """The state of a solve: choices and errors [in, rows], and their grids [groups, rows].
 
-    A choice is a code less its zero point or, with a code book, the code itself.
+    A choice is a code less its zero point or, with a code book, the code itself. ``ideal`` holds
+    the float weights to approximate, and an error is its value less the dequantized one.
     """
 
     def __init__(self, ideal: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:

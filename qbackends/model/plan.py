@@ -38,7 +38,7 @@ NEW = "it is new: the checkpoint lacks it"
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
 _MAX_NORM = "it has a max_norm"
-_SPREAD = "its experts are offloaded or sharded; quantize the model before placing it"
+_PLACED = "its experts are offloaded or sharded; quantize the model before placing it"
 _DEFAULT_SKIPS = {
     "router": _ROUTER,
     "shared_expert_gate": _ROUTER,
@@ -215,8 +215,8 @@ def make_plan(
     output_layers, tables = find_heads(modules), _embeddings(modules)
     by_weight: dict[tuple[int, bool], list[str]] = {}
     for module, names in modules.items():
-        if is_experts(module) and _is_spread(module):
-            plan.floats[names[0]] = _SPREAD
+        if is_experts(module) and _is_offloaded_or_sharded(module):
+            plan.floats[names[0]] = _PLACED
         if not float_layers.is_linear(module) or isinstance(module, Linear | sharded.Sharded):
             continue
         if reason := skipped(module) or float_layers.obstacle(module):
@@ -288,7 +288,7 @@ def _with_experts_split(
     stand_ins = []
     for module, names in module_names(model).items():
         modules.setdefault(module, names)
-        if is_experts(module) and not _is_spread(module):
+        if is_experts(module) and not _is_offloaded_or_sharded(module):
             stand_ins.append((names, experts := Experts.split(module)))
             for child, inner in module_names(experts).items():
                 if isinstance(child, nn.Linear):
@@ -296,7 +296,7 @@ def _with_experts_split(
     return modules, stand_ins
 
 
-def _is_spread(experts: nn.Module) -> bool:
+def _is_offloaded_or_sharded(experts: nn.Module) -> bool:
     return offloading_hook(experts) is not None or is_dtensor(experts.down_proj)
 
 

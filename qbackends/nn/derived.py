@@ -19,7 +19,7 @@ class Derived(nn.Module):
 
     @classmethod
     def derive(cls: type[D], module: nn.Module, without: set[str]) -> D:
-        """A twin of ``module`` that lacks some parameters. It shares the rest, and the hooks."""
+        """A shallow copy of ``module`` with this mix-in, less the parameters in ``without``."""
         dropped = without & module._parameters.keys()
         twin: D = rebuilt(module, cls.combined_with(type(module)), {}, dropped)
         return twin

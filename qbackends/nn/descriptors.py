@@ -1,7 +1,7 @@
 """Take a kernel apart into its tensors and a *descriptor*, a string that says the rest.
 
 A kernel whose other attributes are plain data gets a descriptor that works in any process that
-has the plugin. Any other gets a ticket for the live object, which works only in this process.
+has the plugin. Any other gets a random key to the live object, valid only in this process.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..errors import BackendError
 from ..interface import LayerSpec, QuantLinear
 
 VERSION = 1
-_TICKET = "live:"
+_LIVE_PREFIX = "live:"
 _MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
 _live: WeakValueDictionary[str, QuantLinear] = WeakValueDictionary()
 
@@ -37,14 +37,14 @@ def descriptor_of(kernel: QuantLinear) -> str:
         plain = {k: v for k, v in vars(kernel).items() if k not in _MODULE_ATTRIBUTES}
         with suppress(TypeError):
             return json.dumps([VERSION, label, buffers, _encode(plain)])
-    ticket = _TICKET + uuid4().hex
-    _live[ticket] = kernel
-    return ticket
+    key = _LIVE_PREFIX + uuid4().hex
+    _live[key] = kernel
+    return key
 
 
 def is_portable(descriptor: str) -> bool:
     """Whether ``descriptor`` means anything to another process."""
-    return not descriptor.startswith(_TICKET)
+    return not descriptor.startswith(_LIVE_PREFIX)
 
 
 def tensors_of(kernel: QuantLinear) -> list[Tensor]:

@@ -15,7 +15,7 @@ from .derived import Derived
 
 
 class Arrangement(NamedTuple):
-    """How a module holds its experts, in the terms of transformers' experts interface."""
+    """How a module stores its experts, by the flags that transformers' experts classes set."""
 
     has_gate: bool
     has_bias: bool

@@ -1,4 +1,4 @@
-"""The quantized ``nn.Linear``. It does, once for all backends, what no plugin should repeat."""
+"""The quantized ``nn.Linear``: input checks, the bias, gradients and fallback for any backend."""
 
 from __future__ import annotations
 
@@ -322,14 +322,14 @@ class Linear(state.SavesWeight, nn.Linear):
         return _registered(*self._selector.build(weight, spec, self._name, failed))
 
     def _reselect(self, selector: Selector) -> None:
-        """Serve the same weight from other backends."""
+        """Pack the same weight again, on the backend that ``selector`` chooses."""
         self._selector = selector
         self._place(self.unpack(), self.spec.dtype)
         if accelerate.hook_of(self) is not None:
             self._follow_hook()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """Serve ``to``, ``half``, ``share_memory`` and the like. The scales are never cast."""
+        """Implement ``to``, ``half``, ``share_memory`` and the like. The scales are never cast."""
         spec = self.spec
         probe = fn(torch.zeros(1, dtype=spec.dtype, device=spec.device))
         if spec.device.type == "meta" and not probe.is_meta:

@@ -1,4 +1,4 @@
-"""Quantize values that were written to a layer's ``.weight``, without losing the write."""
+"""Quantize values that are written to a layer's ``.weight``, so that the write takes effect."""
 
 from dataclasses import replace
 from typing import Any, cast

@@ -36,7 +36,7 @@ def reduced(twin: nn.Module) -> tuple[Any, ...]:
 
 
 def become(twins: dict[nn.Module, nn.Module]) -> None:
-    """Give each module the class and the state of its twin. It keeps what wraps its ``forward``."""
+    """Give each key of ``twins`` the class and state of its value. accelerate's hook stays."""
     for module, twin in twins.items():
         for name in vars(module).keys() & HOOK_ATTRIBUTES:
             wrapper = vars(module)[name]
