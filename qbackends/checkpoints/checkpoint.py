@@ -18,9 +18,9 @@ from ..errors import CheckpointError, Error
 from ..formats import Format, Settings, registry
 from ..model.plan import matches
 from ..weight import FLOATS, QuantWeight
-from .containers import Container, Entry, Hub, open_container
-from .containers.finite import not_finite, spoils
-from .containers.folder import ADAPTER, locate_config
+from .containers import Entry, Hub, locate_config, open_container
+from .containers.base import not_finite, spoils
+from .containers.folder import ADAPTER
 from .containers.jsonfile import read_json, tidied
 
 UNAPPLIED_ADAPTER = (
@@ -116,7 +116,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | Container,
+        path: str | os.PathLike[str],
         *,
         config: Any = None,
         ignore: Iterable[str] = (),
@@ -124,17 +124,15 @@ class Checkpoint:
         subfolder: str = "",
         whole: bool = False,
     ) -> None:
-        hub = hub or Hub()
-        if not isinstance(path, Container):
-            path = open_container(path, hub, subfolder, whole)
-        self.container, self.folder, self.repo = path, path.folder, path.repo
+        self.container = container = open_container(path, hub, subfolder, whole)
+        self.folder, self.repo = container.folder, container.repo
         self.notes: list[str] = []
-        self.config_file, self.config = path.settings_file(), path.settings() or {}
+        self.config_file, self.config = container.settings_file(), container.settings() or {}
         values = self._take_settings()
         self.given_config = config if hasattr(config, "to_dict") else None
         if config is not None:
             if self.given_config is None:
-                self.config_file = locate_config(config, hub)
+                self.config_file = locate_config(config, hub or Hub())
             self.config = config.to_dict() if self.given_config else read_json(self.config_file)
             values = self._take_settings() | values
         self.settings = Settings(values, self.note, model_type=self.config.get("model_type"))
@@ -144,8 +142,8 @@ class Checkpoint:
             labelled = registry.labelled(self.settings)
             if labelled is not None:
                 labelled.check(self.settings)
-        self.entries = path.entries(str(self.settings.get("model_file_base_name")))
-        if path.file is None and path.settings_file(ADAPTER).is_file():
+        self.entries = container.entries(str(self.settings.get("model_file_base_name")))
+        if container.file is None and container.settings_file(ADAPTER).is_file():
             self.note(UNAPPLIED_ADAPTER)
         self.floats = {
             key: entry
@@ -216,7 +214,8 @@ class Checkpoint:
                 elif word in _TOP_LEVEL:
                     found.append((self.config_file, {word: table.pop(key) or None}))
                 elif word == "model_type":
-                    table[word] = _lower(table.pop(key))
+                    kind = table.pop(key)
+                    table[word] = kind.strip().lower() if isinstance(kind, str) else kind
         for name in _SETTINGS_FILES:
             if (section := self.container.settings(name)) is not None:
                 found.append((self.container.settings_file(name), section))
@@ -249,7 +248,3 @@ class Checkpoint:
             lacking = [layer for layer in self.layers.values() if suffix not in layer]
             if 0 < len(lacking) < len(self.layers):
                 raise lacking[0].error(f"'{suffix}' is missing, though other layers have one")
-
-
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value

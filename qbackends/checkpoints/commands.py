@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import samples
-from ..errors import CheckpointError, QuantWarning, UsageError
+from ..errors import CheckpointError, UsageError, warn
 from ..formats import Format, LayerInfo, registry
 from ..formats.base import ACTIVATIONS
 from ..formats.shared import BlockFormat
@@ -94,18 +93,14 @@ def save_beside(model: Any, checkpoint: Checkpoint, out: Path, format: Format | 
     add_files = partial(companions.copy, checkpoint.folder, copied, out.expanduser())
     written = save_with(model, out, format, add_files)
     if left := [name for name, goes in files.items() if not goes]:
-        warnings.warn(
+        warn(
             f"These were taken for other forms of the model in {checkpoint.folder}, or for the "
-            f"state of its training, and were not copied: {', '.join(left)}.",
-            QuantWarning,
-            stacklevel=2,
+            f"state of its training, and were not copied: {', '.join(left)}."
         )
     if _has_tokenizer(out) and not _has_tokenizer(checkpoint.folder):
-        warnings.warn(
+        warn(
             f"{checkpoint.folder} has no tokenizer, so the one in {out} was kept. "
-            "Replace it if it belongs to another model.",
-            QuantWarning,
-            stacklevel=2,
+            "Replace it if it belongs to another model."
         )
     return written
 

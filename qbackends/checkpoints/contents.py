@@ -131,13 +131,13 @@ class _Outline(Checkpoint):
         self.folder, self.config_file, self.config = Path(), Path(CONFIG), config
         self.format, self.layers, self.notes = None, {}, []
         self.entries = self.floats = {
-            name: Entry(Path("the weights"), name, t.dtype, tuple(t.shape), partial(_zeros, t))
+            name: Entry(Path("the weights"), name, t.dtype, tuple(t.shape), _zeros)
             for name, t in tensors.items()
         }
 
 
-def _zeros(like: Tensor, rows: slice | None) -> Tensor:
-    return torch.zeros_like(like if rows is None else like[rows], device="cpu")
+def _zeros(entry: Entry, rows: slice | None) -> Tensor:
+    return torch.zeros((), dtype=entry.dtype, device="cpu").expand(entry.shape)[rows or ...]
 
 
 def rebuild(model: Any, checkpoint: Checkpoint, generation: dict[str, Any] | None) -> nn.Module:

@@ -11,10 +11,9 @@ import torch
 from ..errors import CheckpointError, Error
 from ..formats.registry import UNQUANTIZED
 from ..progress import track
-from ..weight import FLOATS, row_blocks
+from ..weight import FLOATS
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint
-from .containers import Entry
 from .matching import Match
 
 
@@ -67,7 +66,8 @@ def examine(checkpoint: Checkpoint) -> Findings:
         kind = str(entry.dtype).removeprefix("torch.")
         _count(found.floats, kind, math.prod(entry.shape), entry.nbytes)
         try:
-            _read_through(checkpoint, entry)
+            for rows in entry.blocks() if entry.dtype in FLOATS else ():
+                checkpoint.read(entry, rows)
         except CheckpointError as error:
             found.damage.append(str(error))
     return found
@@ -96,10 +96,3 @@ def _count(table: dict[str, Share], kind: str, weights: int, nbytes: int) -> Non
     share.count += 1
     share.weights += weights
     share.nbytes += nbytes
-
-
-def _read_through(checkpoint: Checkpoint, entry: Entry) -> None:
-    if entry.dtype in FLOATS:
-        shape = entry.shape
-        for rows in row_blocks(shape[0], math.prod(shape[1:])) if shape else [None]:
-            checkpoint.read(entry, rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import QuantWarning, UsageError, WeightError
+from ..errors import UsageError, WeightError, warn
 from ..integrations import distributed
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
@@ -123,7 +122,7 @@ def assemble(
         quantize(plan, method, selector, calibration, options, read_floats=source.fill)
     source.close()
     for note in checkpoint.notes:
-        warnings.warn(f"{checkpoint.folder}: {note}", QuantWarning, stacklevel=3)
+        warn(f"{checkpoint.folder}: {note}", stacklevel=3)
     if is_pretrained(model):
         if checkpoint.repo is not None:  # PEFT writes this name into an adapter, for other machines
             model.name_or_path = model.config.name_or_path = checkpoint.repo

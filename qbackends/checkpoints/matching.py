@@ -17,7 +17,6 @@ from ..integrations.skeleton import forget_tie, may_be_missing, may_be_surplus
 from ..model import swap
 from ..nn import float_layers
 from ..nn.scaled import Scaled
-from ..weight import row_blocks
 from . import remote_code, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
@@ -271,8 +270,7 @@ class Match:
         if isinstance(one, Layer) or isinstance(other, Layer):
             return False
         a, b = self.entries(route.keys[0] for route in routes)
-        blocks = row_blocks(a.shape[0], a.shape[-1]) if a.shape else [None]
-        return all(torch.equal(a.read(rows), b.read(rows).to(a.dtype)) for rows in blocks)
+        return all(torch.equal(a.read(rows), b.read(rows).to(a.dtype)) for rows in a.blocks())
 
     def _is_constant(self, key: str) -> bool:
         """Whether a missing tensor is one that the model may lack, and never trains."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, UsageError
@@ -20,7 +19,7 @@ from .checkpoint import Checkpoint
 from .containers import Entry, Folder
 from .containers.atomic import is_weights
 from .containers.folder import SUFFIXES
-from .containers.tensor_files import open_tensors
+from .containers.tensor_files import open_tensors, read_header
 
 DEQUANTIZED = {"qbackends": "dequantized"}
 """The metadata of a float file that we wrote from rounded weights, and that is no original."""
@@ -82,10 +81,8 @@ def rounded_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def _was_dequantized(file: Path) -> bool:
-    if file.suffix != ".safetensors":
-        return False
-    with safe_open(file, "pt") as opened:
-        return DEQUANTIZED.items() <= (opened.metadata() or {}).items()
+    metadata = read_header(file)[0].get("__metadata__") if file.suffix == ".safetensors" else None
+    return isinstance(metadata, dict) and DEQUANTIZED.items() <= metadata.items()
 
 
 def _float_entries(folder: Path) -> list[Entry]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ..errors import CheckpointError, Error, QuantWarning, UsageError, describe
+from ..errors import CheckpointError, Error, UsageError, describe, warn
 from ..formats import Contents, Format, registry
 from ..formats.registry import FALLBACK, UNQUANTIZED
 from ..formats.shared import SharedFormat
@@ -24,7 +23,7 @@ from ..nn.linear import Linear
 from ..weight import block_elements
 from . import originals
 from .checkpoint import Checkpoint
-from .containers import Folder
+from .containers import atomic, writing
 from .contents import contents_of, rebuild
 from .export import Export
 
@@ -122,23 +121,23 @@ def _write(
 ) -> None:
     """Fill a new container, and check it before it replaces the checkpoint in ``folder``."""
     model, tensors = export.model, export.tensors(format, contents)
-    with Folder.replacing(folder) as new:
+    with atomic.replacing(folder) as new:
         try:
             if add_files is not None:
-                add_files(new.folder)
+                add_files(new)
         except Exception as error:  # the tokenizers library raises a bare Exception
             raise _failure(folder, error) from error
-        new.write_tensors(
-            _narrowed_floats(model, tensors) if contents.layers else tensors, metadata
+        writing.write_tensors(
+            new, _narrowed_floats(model, tensors) if contents.layers else tensors, metadata
         )
         # sentence-transformers opens any model that has this file as an encoder.
-        if any((each / "modules.json").exists() for each in (folder, new.folder)):
+        if any((each / "modules.json").exists() for each in (folder, new)):
             contents = replace(contents, is_encoder=True)
         quantization = format.describe(contents)
         settings = pretrained_saving.model_settings(model, quantization, export.is_untied())
         if format.settings_file and quantization:
             settings[format.settings_file] = quantization
-        new.write_settings(settings)
+        writing.write_settings(new, settings)
         try:
             if pretrained_saving.can_rebuild(model):
                 rebuild(model, Checkpoint(new), settings.get("generation_config.json"))
@@ -162,20 +161,18 @@ def _refuse_or_warn(model: nn.Module, folder: Path, error: CheckpointError) -> N
         raise CheckpointError(
             f"{text} The checkpoint in {folder} is unchanged. {remedy}, or save to a new folder."
         ) from None
-    warnings.warn(
+    warn(
         f"{text} {remedy} and save again; or open {folder} with qbackends.load(..., model=), "
         "given a float model that has been changed in the same way.",
-        QuantWarning,
         stacklevel=5,
     )
 
 
 def _warn_for_vllm(contents: Contents, format: Format, folder: Path) -> None:
     if cause := format.vllm_refusal(contents):
-        warnings.warn(
+        warn(
             f"vLLM will not open {folder}, which is in the format '{format.name}': {cause}. "
             + _vllm_remedy(contents),
-            QuantWarning,
             stacklevel=4,
         )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from ..errors import CheckpointError, Error, UsageError, describe
 from ..integrations.skeleton import tie
 from ..nn.scaled import Scaled
 from ..progress import track
-from ..weight import FLOATS, QuantWeight, block_elements, row_blocks
+from ..weight import FLOATS, QuantWeight, block_elements
 from . import config_limits, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
@@ -164,7 +163,7 @@ class Source:
                 return self.checkpoint.read(item)
             # A few rows at a time, so that a large table is never held in both dtypes.
             values = torch.empty(item.shape, dtype=dtype, device="cpu")
-            for block in row_blocks(item.shape[0], math.prod(item.shape[1:])):
+            for block in item.blocks():
                 stored = self.checkpoint.read(item, block)
                 values[block] = self._cast(key, stored, dtype) if dtype.itemsize < 4 else stored
         elif expert is None and route.convert is None:

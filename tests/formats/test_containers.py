@@ -8,15 +8,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import qbackends
 from qbackends import CheckpointError
-from qbackends.checkpoints.containers import Folder, open_container
+from qbackends.checkpoints.containers import atomic, open_container, writing
 
 
 def write(path, value):
-    with Folder.replacing(path) as new:
-        new.write_tensors([("weight", torch.full((4, 2), value))], {})
-        new.write_settings({"config.json": {"value": value}})
-        assert new.settings() == {"value": value}
+    with atomic.replacing(path) as new:
+        writing.write_tensors(new, [("weight", torch.full((4, 2), value))], {})
+        writing.write_settings(new, {"config.json": {"value": value}})
+        assert open_container(new).settings() == {"value": value}
         if value < 0:
             raise KeyboardInterrupt
 
@@ -71,3 +72,36 @@ def test_a_file_that_is_truncated_after_it_was_opened(tmp_path):
     entry.file.write_bytes(entry.file.read_bytes()[:-1])
     with pytest.raises(CheckpointError, match=r"model\.safetensors: 'weight'.*truncated"):
         entry.read()
+
+
+def edit_header(file, edit):
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(edit(json.loads(data[8:end]))).encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+
+
+@pytest.mark.parametrize("metadata", [{"step": 3, "notes": {"a": [1]}}, None, "text", [1]])
+def test_metadata_need_not_be_text(tiny, logits, tmp_path, metadata):
+    (model := tiny()).save_pretrained(tmp_path)
+    edit_header(tmp_path / "model.safetensors", lambda header: header | {"__metadata__": metadata})
+    assert torch.equal(logits(qbackends.load(tmp_path)), logits(model))
+    with pytest.raises(qbackends.UsageError, match="would replace the float model"):
+        qbackends.save(qbackends.load(tmp_path, scheme="int8"), tmp_path, "float")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"data_offsets": [4, 36]}, "'weight'.*gap"),
+        ({"shape": [2, 2]}, "'weight'.*wrong size"),
+        ({"shape": [2, 2], "data_offsets": [0, 16]}, "16 bytes after"),
+        ({"shape": [-4, -2]}, "'weight'.*impossible size"),
+        ({"dtype": "F33"}, "'weight'.*unknown dtype"),
+    ],
+)
+def test_a_header_that_does_not_fit_the_values(tmp_path, record, cause):
+    write(tmp_path, 1.0)
+    edit_header(tmp_path / "model.safetensors", lambda old: {"weight": old["weight"] | record})
+    with pytest.raises(CheckpointError, match=cause):
+        open_container(tmp_path).entries()

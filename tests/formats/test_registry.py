@@ -13,7 +13,7 @@ import qbackends
 from features import NEW
 from helpers import Minimal
 from qbackends import LayerSpec, samples
-from qbackends.checkpoints.containers import Folder
+from qbackends.checkpoints.containers import atomic
 from qbackends.formats import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM")
@@ -63,8 +63,8 @@ def test_no_format_is_named_outside_its_own_file():
 @pytest.fixture
 def opened(monkeypatch):
     """The paths for which a save has opened a new container."""
-    paths, replacing = [], Folder.replacing
-    monkeypatch.setattr(Folder, "replacing", lambda path: paths.append(path) or replacing(path))
+    paths, replacing = [], atomic.replacing
+    monkeypatch.setattr(atomic, "replacing", lambda path: paths.append(path) or replacing(path))
     return paths
 
 
@@ -101,6 +101,14 @@ def test_a_refusal_or_a_pass_over_writes_nothing(
     assert not folder.parent.exists()
     assert qbackends.save(model, folder) == chosen
     assert opened == [folder]
+
+
+def test_a_head_that_was_untied_by_hand_is_no_obstacle(tiny, logits, tmp_path):
+    model = tiny("marian")
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach() * 2)
+    qbackends.apply(model, "int4-g32", head=None, backend="reference")
+    qbackends.save(model, tmp_path, "compressed-tensors")
+    assert torch.equal(logits(qbackends.load(tmp_path, backend="reference")), logits(model))
 
 
 class Knowing(Minimal):

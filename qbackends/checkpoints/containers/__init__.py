@@ -3,16 +3,51 @@
 from __future__ import annotations
 
 import os
+import re
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
+from ...errors import CheckpointError, UsageError
 from .base import CONFIG, Container, Entry
-from .folder import Folder, locate
+from .folder import SUFFIXES, Folder
 from .hub import Hub
 
-__all__ = ["CONFIG", "Container", "Entry", "Folder", "Hub", "open_container"]
+__all__ = ["CONFIG", "Container", "Entry", "Folder", "Hub", "locate_config", "open_container"]
+
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)")
 
 
 def open_container(
     path: str | os.PathLike[str], hub: Hub | None = None, subfolder: str = "", whole: bool = False
 ) -> Container:
     """Open a folder, a weights file or a hub id. ``whole`` downloads every companion file too."""
-    return Folder(*locate(path, hub or Hub(), subfolder, whole))
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"Expected a path or a hub id, not {type(path).__name__}.")
+    local = Path(path).expanduser() / (subfolder or "")
+    if os.path.isdir(local):
+        return Folder(local)
+    if os.path.isfile(local):
+        return Folder(local.parent, None if local.name == CONFIG else local.name)
+    match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
+    # Nobody means a repository by a path into a folder of their own.
+    if (
+        not match
+        or match[0].endswith(SUFFIXES)
+        or (local.parent.is_dir() and (match[2] or subfolder))
+    ):
+        raise CheckpointError(f"{local} does not exist. Give a folder, a weights file or a hub id.")
+    inside = PurePosixPath(match[2].lstrip("/"), subfolder or "")
+    return Folder((hub or Hub()).download(match[1], inside, whole=whole), repo=match[1])
+
+
+def locate_config(path: str | os.PathLike[str], hub: Hub) -> Path:
+    """The config file of a folder or a hub id; a file stands for itself."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"Expected a config, a path or a hub id, not {type(path).__name__}.")
+    if os.path.isdir(path):
+        return Path(path) / CONFIG
+    match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
+    if match and not match[0].endswith(".json") and not os.path.exists(path):
+        inside, hub = PurePosixPath(match[2].lstrip("/")), replace(hub, revision=None)
+        return hub.download(match[1], inside, with_weights=False) / CONFIG
+    return Path(path)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ...weight import FLOATS, row_blocks
 
 CONFIG = "config.json"
 
@@ -37,7 +38,12 @@ class Entry:
         """A new tensor on the CPU: all of this one, or a range of its first dimension."""
         return self.reader(self, rows)
 
+    def blocks(self) -> Iterable[slice | None]:
+        """The ``rows`` with which to read all of it, a small part at a time."""
+        return row_blocks(self.shape[0], math.prod(self.shape[1:])) if self.shape else [None]
 
+
+@dataclass
 class Container(ABC):
     """A checkpoint's settings, tensors and companion files. ``open_container`` finds one.
 
@@ -50,8 +56,9 @@ class Container(ABC):
         repo: the hub id, if the checkpoint came from the hub.
     """
 
-    def __init__(self, folder: Path, file: str | None = None, repo: str | None = None) -> None:
-        self.folder, self.file, self.repo = folder, file, repo
+    folder: Path
+    file: str | None = None
+    repo: str | None = None
 
     @abstractmethod
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
@@ -75,20 +82,20 @@ class Container(ABC):
         A subfolder that holds another model of the same ``model_type`` does not.
         """
 
-    @classmethod
-    @abstractmethod
-    def replacing(cls, path: Path) -> AbstractContextManager[Container]:
-        """An empty container, which replaces the checkpoint at ``path`` if the block succeeds.
 
-        Write its tensors and then its settings. After that it can be read, to check it.
-        """
+def not_finite(values: Tensor) -> str | None:
+    """The word "NaN" or "inf", if ``values`` holds one."""
+    # A sum is many times quicker than a test of each value, but may overflow.
+    if values.dtype not in FLOATS or math.isfinite(values.sum()) or bool(values.isfinite().all()):
+        return None
+    return "NaN" if bool(values.isnan().any()) else "inf"
 
-    @abstractmethod
-    def write_tensors(
-        self, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str]
-    ) -> None:
-        """Store ``tensors`` as they arrive, without holding them all in memory."""
 
-    @abstractmethod
-    def write_settings(self, settings: Mapping[str, dict[str, Any]]) -> None:
-        """Store all the settings, by name. They must include the config."""
+def spoils(name: str, found: str) -> bool:
+    """Whether the value ``found`` in the tensor ``name`` would spoil every output.
+
+    Loading and saving refuse the same ones. Bounds and masks are infinite by design, and an unused
+    tensor may never have been set.
+    """
+    role = name.rpartition(".")[2]
+    return role.endswith(("weight", "_proj")) or (role, found) == ("bias", "NaN")

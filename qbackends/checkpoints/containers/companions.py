@@ -5,11 +5,10 @@ from __future__ import annotations
 import filecmp
 import re
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from ...errors import QuantWarning
+from ...errors import warn
 
 TEMPLATES = "additional_chat_templates"
 """The subfolder of a tokenizer's named chat templates."""
@@ -78,9 +77,7 @@ def copy(source: Path, names: Iterable[str], out: Path, stage: Path) -> None:
         elif not filecmp.cmp(source / name, out / name, shallow=False):
             kept.append(name)
     if kept:
-        warnings.warn(
+        warn(
             f"{out} has its own {', '.join(kept)}, so those of {source} were not copied. "
-            "To have them, move the old ones away and run the command again.",
-            QuantWarning,
-            stacklevel=2,
+            "To have them, move the old ones away and run the command again."
         )

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+from ...errors import CheckpointError, describe
+from . import companions
+from .base import CONFIG
+from .folder import INDEX, Folder, choose_weights, read_index
 
 
 @dataclass(frozen=True)
@@ -17,31 +23,70 @@ class Hub:
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
 
-    def files(self, repo: str) -> list[str]:
-        """The paths of all the files in the repository."""
-        from huggingface_hub import list_repo_files
+    def download(
+        self, repo: str, inside: PurePosixPath, with_weights: bool = True, whole: bool = False
+    ) -> Path:
+        """Fetch the settings and one set of weights: many repositories hold several."""
+        try:
+            from huggingface_hub import list_repo_files
 
-        return list(list_repo_files(repo, revision=self.revision, token=self.token))
+            try:
+                listing = list_repo_files(repo, revision=self.revision, token=self.token)
+            except Exception:
+                if cached := self._cached(repo, inside, with_weights):
+                    return cached
+                raise
+            paths = map(PurePosixPath, listing)
+            files = [str(path.relative_to(inside)) for path in paths if path.is_relative_to(inside)]
+            if not files:
+                raise CheckpointError(
+                    f"'{repo}' has no folder '{inside}'. Check its name on the hub."
+                )
+            names = [name for name in files if "/" not in name]
+            wanted = companions.is_companion if whole else companions.is_essential
+            small = [n for n in files if (n in names and n.endswith(".json")) or wanted(n)]
+            snapshot = self._fetch(repo, [inside / name for name in small or files[:1]])
+            folder = snapshot / inside
+            if with_weights:
+                weights = choose_weights(folder, names, None)
+                if weights[0].endswith(INDEX):
+                    weights = sorted(set(read_index(folder / weights[0]).values()))
+                self._fetch(repo, [inside / name for name in weights], snapshot)
+            return folder
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"'{repo / inside}' is not a local folder, and the hub did not give it "
+                f"({describe(error)}). Check the name, the network and your login."
+            ) from error
 
-    def fetch(self, repo: str, names: Iterable[str], snapshot: Path | None = None) -> Path:
+    def _fetch(
+        self, repo: str, names: Iterable[PurePosixPath], snapshot: Path | None = None
+    ) -> Path:
         """Download the files ``names``, and return the cache's folder, named after its commit.
 
         ``snapshot_download`` would list the commit's tree first, which some mirrors cannot do.
         """
         from huggingface_hub import hf_hub_download
 
+        options: dict[str, Any] = {"token": self.token, "cache_dir": self.cache_dir}
         for name in names:
             revision = self.revision if snapshot is None else snapshot.name
-            options: dict[str, Any] = {"token": self.token, "cache_dir": self.cache_dir}
-            file = Path(hf_hub_download(repo, name, revision=revision, **options))
-            snapshot = file.parents[name.count("/")]
+            file = Path(hf_hub_download(repo, str(name), revision=revision, **options))
+            snapshot = file.parents[len(name.parts) - 1]
         assert snapshot is not None
         return snapshot
 
-    def cached(self, repo: str, name: str) -> Path | None:
-        """The file ``name``, if it was fetched before."""
+    def _cached(self, repo: str, inside: PurePosixPath, with_weights: bool) -> Path | None:
+        """The folder that was fetched before, if it is complete."""
         from huggingface_hub import try_to_load_from_cache
 
         cache = None if self.cache_dir is None else Path(self.cache_dir)
-        file = try_to_load_from_cache(repo, name, cache, self.revision)
-        return Path(file) if isinstance(file, str) else None
+        config = try_to_load_from_cache(repo, str(inside / CONFIG), cache, self.revision)
+        with suppress(CheckpointError):
+            if isinstance(config, str):
+                folder = Path(config).parent
+                if not with_weights or Folder(folder).entries():
+                    return folder
+        return None

@@ -1,4 +1,4 @@
-"""Read and write JSON settings files, including ones that were edited by hand."""
+"""Read JSON settings files, including ones that were edited by hand."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def read_json(file: Path) -> dict[str, Any]:
         if file.stat().st_size > SIZE_LIMIT:
             raise ValueError(f"it is larger than {SIZE_LIMIT} bytes")
         try:
-            value = json.loads(data := file.read_bytes(), object_pairs_hook=_table)
+            value = json.loads(data := file.read_bytes(), object_pairs_hook=json_table)
         except UnicodeDecodeError:
-            value = json.loads(data.decode("cp1252"), object_pairs_hook=_table)
+            value = json.loads(data.decode("cp1252"), object_pairs_hook=json_table)
         if not isinstance(value, dict):
             raise ValueError("it does not hold a table of settings")
         _check_depth(value, DEPTH_LIMIT)
@@ -36,12 +36,7 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
-def write_json(file: Path, value: dict[str, Any]) -> None:
-    """Write ``value`` as transformers writes its settings."""
-    file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
+def json_table(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
     """A JSON object. A key with two different values is refused, since either could be meant."""
     match pairs:
         case [("__float__", "Infinity" | "-Infinity" | "NaN" as word)]:  # transformers' spelling

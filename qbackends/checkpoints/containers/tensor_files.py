@@ -8,15 +8,15 @@ import zipfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import CheckpointError, describe
-from .base import Entry as Entry
+from .base import Entry
+from .jsonfile import SIZE_LIMIT, json_table
 
-_HEADER_LIMIT = 100_000_000  # that of safetensors
 _FETCH_AGAIN = "Copy or download the file again."
 _DTYPES = {
     "BOOL": torch.bool,
@@ -52,43 +52,52 @@ def open_tensors(file: Path) -> dict[str, Entry]:
         raise CheckpointError(f"{file} cannot be read: {error}") from error
 
 
-def _open_safetensors(file: Path) -> dict[str, Entry]:
-    """The library parses and checks the header. The values are read with plain reads.
+def read_header(file: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's header, and the offset at which its values start.
 
-    Its own readers cannot stream. One maps the whole file writable, which Linux refuses for a file
+    The library cannot be used. It refuses metadata that is not text, which other writers store.
+    And it cannot stream: one reader maps the whole file writable, which Linux refuses for a file
     larger than memory, and the other reads a whole tensor to give a few of its rows.
     """
-    try:
-        with safe_open(file, "numpy") as opened:
-            slices = [(name, opened.get_slice(name)) for name in opened.offset_keys()]
-            records = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in slices]
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"{file} is truncated or damaged{_cut_tensor(file)} ({error}). {_FETCH_AGAIN}"
-        ) from error
-    # The library has checked that the tensors follow one another up to the end of the file.
-    entries, offset = {}, file.stat().st_size
-    for name, kind, shape in reversed(records):
-        if kind not in _DTYPES or math.prod(size or 1 for size in shape) >= 1 << 48:
-            raise CheckpointError(
-                f"{file}: '{name}' has an unknown dtype or an impossible size: {kind} "
-                f"{list(shape)}. {_FETCH_AGAIN}"
-            )
-        offset -= math.prod(shape) * _DTYPES[kind].itemsize
-        entries[name] = Entry(file, name, _DTYPES[kind], shape, partial(_read, offset))
-    return dict(reversed(entries.items()))
-
-
-def _cut_tensor(file: Path) -> str:
-    """Words that name the tensor in which a truncated file ends, since the library does not."""
-    with file.open("rb") as stream, suppress(Exception):  # the header may be the damaged part
+    with file.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(length, _HEADER_LIMIT)))
-        held = file.stat().st_size - 8 - length
-        for name, record in header.items():
-            if name != "__metadata__" and held in range(*record["data_offsets"]):
-                return f": it ends within '{name}'"
-    return ""
+        try:
+            if length > min(file.stat().st_size - 8, SIZE_LIMIT):
+                raise ValueError(f"it claims a header of {length} bytes")
+            return {**json.loads(stream.read(length), object_pairs_hook=json_table)}, 8 + length
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _damaged(file, describe(error)) from error
+
+
+def _damaged(file: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{file} is truncated or damaged ({cause}). {_FETCH_AGAIN}")
+
+
+def _open_safetensors(file: Path) -> dict[str, Entry]:
+    header, base = read_header(file)
+    header.pop("__metadata__", None)
+    spans = [_span(file, name, record, base) for name, record in header.items()]
+    end, held = 0, file.stat().st_size - base
+    for start, stop, entry in sorted(spans, key=lambda span: span[:2]):
+        if start != end or stop - start != entry.nbytes:
+            raise _damaged(file, f"{entry} has a wrong size, overlaps another or follows a gap")
+        if (end := stop) > held:
+            raise _damaged(file, f"it ends within '{entry.name}'")
+    if end != held:
+        raise _damaged(file, f"it has {held - end} bytes after its tensors")
+    return {entry.name: entry for _, _, entry in spans}
+
+
+def _span(file: Path, name: str, record: Any, base: int) -> tuple[int, int, Entry]:
+    """Where a tensor's bytes start and stop, and its entry."""
+    with suppress(KeyError, TypeError, ValueError):
+        dtype, shape = _DTYPES[record["dtype"]], tuple(record["shape"])
+        start, stop = record["data_offsets"]
+        are_sizes = all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop))
+        if are_sizes and len(shape) <= 16 and math.prod(size or 1 for size in shape) < 1 << 56:
+            return start, stop, Entry(file, name, dtype, shape, partial(_read, base + start))
+    cause = f"'{name}' has an unknown dtype or an impossible size: {str(record)[:200]}"
+    raise _damaged(file, cause)
 
 
 def _read(offset: int, entry: Entry, rows: slice | None) -> Tensor:

@@ -1,16 +1,18 @@
-"""Write tensors to safetensors files, a shard at a time."""
+"""Write a folder of safetensors files, a shard at a time, and its settings."""
 
 from __future__ import annotations
 
+import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ...errors import CheckpointError
-from .finite import not_finite, spoils
-from .jsonfile import write_json
+from .base import CONFIG, not_finite, spoils
 
 SHARD_BYTES = 2_000_000_000
 """Also the most that a save holds in memory beside the model, but for one larger tensor."""
@@ -57,4 +59,17 @@ def write_tensors(
     if len(shards) > 1:
         homes = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
         index = {"metadata": {"total_size": total}, "weight_map": homes}
-        write_json(folder / "model.safetensors.index.json", index)
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_settings(folder: Path, settings: dict[str, dict[str, Any]]) -> None:
+    """Write the settings, by file name, after the tensors. They must include the config."""
+    for name, values in settings.items():
+        _write_json(folder / name, values)
+    # Some releases of safetensors make files that only their owner can read.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CONFIG, file)
+
+
+def _write_json(file: Path, value: dict[str, Any]) -> None:
+    file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
