@@ -171,10 +171,10 @@ def matches(pattern: str, name: str) -> bool:
     )
 
 
-def module_names(model: nn.Module, prefix: str = "") -> dict[nn.Module, list[str]]:
+def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module, with every name that leads to it."""
     found: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(prefix=prefix, remove_duplicate=False):
+    for name, module in model.named_modules(remove_duplicate=False):
         found.setdefault(module, []).append(name)
     return found
 
