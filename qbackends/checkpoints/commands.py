@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -124,10 +124,7 @@ def _storage() -> Selector:
 
 
 def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    first, *others = checkpoint.float_dtypes()
-    for dtype in others:
-        first = torch.promote_types(first, dtype)
-    return first
+    return reduce(torch.promote_types, checkpoint.float_dtypes())
 
 
 def _check_scheme(format: Format, scheme: Scheme) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, describe
 from ..formats import Contents, LayerInfo
-from ..integrations import pretrained_saving
+from ..integrations import pretrained_saving, skeleton
 from ..integrations.pretrained import is_pretrained
 from ..model.mark import is_quantized
 from ..model.plan import find_heads, make_plan, matches, module_names
@@ -24,9 +25,10 @@ from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
-from . import config_limits, skeleton
 from .checkpoint import Checkpoint
+from .config import check_limits, make_config
 from .containers import CONFIG, Entry
+from .containers.jsonfile import json_table
 from .export import Export
 from .matching import Match
 
@@ -113,7 +115,7 @@ def _as_stored(export: Export, contents: Contents) -> Contents:
     }
     if pretrained_saving.can_rebuild(export.model):
         settings = pretrained_saving.model_settings(export.model, None, export.is_untied())
-        outline = _Outline(pretrained_saving.as_read(settings[CONFIG]), export.outline(layers))
+        outline = _Outline(_as_read(settings[CONFIG]), export.outline(layers))
         built = rebuild(export.model, outline, settings.get("generation_config.json"))
         subclasses = {
             name: type(module).__name__
@@ -140,15 +142,19 @@ def _zeros(entry: Entry, rows: slice | None) -> Tensor:
     return torch.zeros((), dtype=entry.dtype, device="cpu").expand(entry.shape)[rows or ...]
 
 
+def _as_read(settings: dict[str, Any]) -> Any:
+    return json.loads(json.dumps(settings), object_pairs_hook=json_table)
+
+
 def rebuild(model: Any, checkpoint: Checkpoint, generation: dict[str, Any] | None) -> nn.Module:
     """The empty model that a reader would build. Raises a bare cause if the tensors do not fit."""
     try:
-        config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
-        config_limits.check(config.to_dict(), checkpoint.config_file)
+        config = make_config(checkpoint.config, checkpoint.config_file)
+        check_limits(config.to_dict(), checkpoint.config_file)
         built: Any = skeleton.build(type(model), config, model.dtype, len(checkpoint.entries))
         Match(checkpoint, built)
         if generation is not None:
-            type(built.generation_config).from_dict(pretrained_saving.as_read(generation))
+            type(built.generation_config).from_dict(_as_read(generation))
     except Exception as error:  # a family's constructor may raise anything at an edited config
         text = str(error) if isinstance(error, Error) else describe(error)
         cause = text.replace(f"{checkpoint.folder}{os.sep}", "").split(". ")[0].rstrip(".")

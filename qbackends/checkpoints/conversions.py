@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..integrations.conversions import Conversions
+from ..integrations.conversions import convert, find_converter, rename, transforms_of
 from ..nn import float_layers
 from ..nn.experts import arrangement, is_experts
 
@@ -27,7 +27,8 @@ Convert = Callable[[Parts], dict[str, Tensor]]
 # With fewer columns, a conversion that interleaved them would leave an id matrix unchanged.
 _COLUMNS = 4
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
-_EXPERT = re.compile(r"(.+)\.(\d{1,6})\.(gate_proj|up_proj|gate_up_proj|down_proj)\.(weight|bias)")
+EXPERT = re.compile(r"(.+)\.(\d{1,6})\.(gate_proj|up_proj|gate_up_proj|down_proj)\.(weight|bias)")
+"""The name of one expert's tensor: its module, index, projection and kind."""
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class Route:
     """None if the one stored tensor is the target as it is."""
     sources: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The stored keys, by the part that they play in the conversion."""
-    needs: tuple[str, ...] = ()
+    needs: Sequence[str] = ()
     """The parts that must all be there."""
 
     @property
@@ -87,6 +88,12 @@ def rows_named(ids: Tensor) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
     return pieces, None if bool((order.diff() > 0).all()) else order.argsort()
 
 
+def spellings(model: nn.Module, key: str) -> list[str]:
+    """``key`` with and without the base model's prefix, since a head may come or go."""
+    prefix = getattr(model, "base_model_prefix", "")
+    return [key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"]
+
+
 def _natural(key: str) -> list[tuple[int, str]]:
     """A sort key that puts expert 2 before expert 10."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in key.split(".")]
@@ -119,31 +126,29 @@ class _Router:
     def __init__(self, model: Any, conversions: bool) -> None:
         self.state = model.state_dict(keep_vars=True)
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.prefix = getattr(model, "base_model_prefix", "")
-        self.conversions = Conversions(model if conversions else None)
+        self.model, self.transforms = model, transforms_of(model) if conversions else []
 
     def place(self, key: str) -> Iterable[tuple[Route, str]]:
         """The routes that ``key`` could join, the best first, each with its part there."""
-        renamed = self.conversions.rename(key)
-        if found := self.conversions.converter(renamed):
-            converter, target, part = found
-            for name in self._spellings(target):
+        renamed = rename(self.transforms, key)
+        if found := find_converter(self.transforms, renamed):
+            converter, target, part, needs = found
+            for name in spellings(self.model, target):
                 if name in self.state:
-                    yield Route(name, partial(converter.run, name), needs=converter.parts), part
-        names = [*self._spellings(renamed), *self._spellings(key)]
+                    yield (
+                        Route(name, partial(convert, self.model, converter, name), needs=needs),
+                        part,
+                    )
+        names = [*spellings(self.model, renamed), *spellings(self.model, key)]
         yield from ((Route(name), "") for name in names if name in self.state)
         for name in names:
             yield from self._as_expert(name)
             yield from self._as_part(name)
             yield from self._as_fused(name)
 
-    def _spellings(self, key: str) -> list[str]:
-        """``key`` with and without the base model's prefix, since a head may come or go."""
-        return [key, key.removeprefix(f"{self.prefix}."), f"{self.prefix}.{key}"]
-
     def _as_expert(self, key: str) -> Iterable[tuple[Route, str]]:
         """The route of one expert's tensor, where the model stacks its experts in 3-D."""
-        match = _EXPERT.fullmatch(key)
+        match = EXPERT.fullmatch(key)
         if match and match[1] in self.modules and is_experts(experts := self.modules[match[1]]):
             path, index, part, kind = match.groups()
             split = arrangement(experts).has_gate and part in _PARTS["gate_up_proj"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..formats import Contents, Format, LayerInfo, groups
 from ..formats.contents import split_block
 from ..formats.shared import SharedFormat
 from ..integrations import pretrained_saving
+from ..integrations.conversions import reverter
 from ..integrations.pretrained import is_pretrained
 from ..nn import state
 from ..nn.embedding import Embedding
@@ -47,12 +48,9 @@ class Export:
             self.blocks.setdefault(_block_of(name), []).append(name)
         self.ties = pretrained_saving.declared_ties(model) if is_pretrained(model) else {}
         self.expert_layers = self._parts_of(Experts)
+        self._revert = reverter(model) if is_pretrained(model) else dict
         # A fused layer may be stored as several, one after the other, and is unpacked only once.
         self._unpack = lru_cache(1)(lambda name: modules[name].unpack())
-
-    @cached_property
-    def _revert(self) -> pretrained_saving.Revert:
-        return pretrained_saving.reverter(self.model) if is_pretrained(self.model) else dict
 
     def tensors(self, format: Format, contents: Contents) -> Iterator[tuple[str, Tensor]]:
         """Everything that ``format`` stores. It must have accepted ``contents``."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 
 from ..errors import CheckpointError, Error
 from ..formats.registry import UNQUANTIZED
+from ..integrations import skeleton
 from ..progress import track
 from ..weight import FLOATS
-from . import config_limits, skeleton
 from .checkpoint import Checkpoint
+from .config import check_limits, make_config
 from .matching import Match
 
 
@@ -75,16 +75,15 @@ def examine(checkpoint: Checkpoint) -> Findings:
 
 def _match_config(checkpoint: Checkpoint, found: Findings) -> dict[str, int]:
     """Compare names and shapes with an outline of the model that has no memory behind it."""
-    outline = None
-    with suppress(Error):  # transformers is absent, or does not know this model
-        config = skeleton.make_config(checkpoint.config, checkpoint.config_file)
+    try:
+        config = make_config(checkpoint.config, checkpoint.config_file)
         model_class = skeleton.choose_class(config, None)
         outline = skeleton.build(model_class, config, torch.float32, len(checkpoint.entries))
-    if outline is None:
+    except Error:  # transformers is absent, or does not know this model
         return {}
     found.checked_against_config = True
     try:
-        config_limits.check(outline.config.to_dict(), checkpoint.config_file)
+        check_limits(outline.config.to_dict(), checkpoint.config_file)
         return Match(checkpoint, outline).inputs
     except CheckpointError as error:
         found.damage.append(str(error))

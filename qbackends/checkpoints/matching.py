@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, describe
 from ..formats.base import ACTIVATIONS
 from ..formats.registry import UNQUANTIZED
-from ..integrations.skeleton import forget_tie, may_be_missing, may_be_surplus
+from ..integrations import skeleton
 from ..model import swap
 from ..nn import float_layers
 from ..nn.scaled import Scaled
-from . import remote_code, skeleton
+from . import remote_code
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
-from .conversions import Route, find_routes, is_transposed
+from .conversions import Route, find_routes, is_transposed, spellings
 
 HEAD = "lm_head.weight"
 """A float head may be stored twice: under this name, and under its family's older one."""
@@ -114,9 +114,8 @@ class Match:
 
     def _marked(self, key: str) -> str | None:
         """The model's matrix whose values are stored elsewhere, if ``key`` is a marker for one."""
-        entry, prefix = self.stored[key], getattr(self.model, "base_model_prefix", "")
-        if isinstance(entry, Entry) and self.format.is_header(entry):
-            for name in (key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"):
+        if isinstance(entry := self.stored[key], Entry) and self.format.is_header(entry):
+            for name in spellings(self.model, key):
                 if name in self.state:
                     return name if self.state[name].ndim > 1 else None
         return None
@@ -249,16 +248,10 @@ class Match:
             pairs = zip(alike[1:], others, strict=True)
             apart += [key for key, route in pairs if not self._same(first, route)]
             for key in apart:
-                self._untie([k for k in keys if self.origins.get(k) == self.origins[key]])
+                names = [k for k in keys if self.origins.get(k) == self.origins[key]]
+                skeleton.untie(self.model, names, self.state[key])
             if not apart:
                 self.ties.update(dict.fromkeys(keys, keys))
-
-    def _untie(self, keys: list[str]) -> None:
-        old = self.state[keys[0]]
-        twin = skeleton.like(old, torch.empty_like(old))
-        for key in keys:
-            skeleton.place(self.model, key, twin)
-            forget_tie(self.model, key)
 
     def _same(self, *routes: Route) -> bool:
         """Whether two routes read equal float tensors, or equal quantized layers."""
@@ -274,7 +267,7 @@ class Match:
 
     def _is_constant(self, key: str) -> bool:
         """Whether a missing tensor is one that the model may lack, and never trains."""
-        return not self.state[key].requires_grad and may_be_missing(self.model, key)
+        return not self.state[key].requires_grad and skeleton.may_be_missing(self.model, key)
 
     def _is_excused(self, key: str) -> bool:
         """Whether a stored tensor that has no place in the model can be left out."""
@@ -296,7 +289,7 @@ class Match:
         return any(key == name for name, _ in self.model.named_buffers()) or self._is_ignored(key)
 
     def _is_ignored(self, key: str) -> bool:
-        if ignored := may_be_surplus(self.model, key):
+        if ignored := skeleton.may_be_surplus(self.model, key):
             self.dropped.append(key)
         return ignored
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,19 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe
-from ..integrations.skeleton import tie
+from ..integrations import skeleton
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import FLOATS, QuantWeight, block_elements
-from . import config_limits, skeleton
 from .checkpoint import Checkpoint, Layer, dotted, files_of
+from .config import check_limits, load_generation_config, make_config
 from .containers import Entry
-from .conversions import Route, id_matrix, ids_in, is_transposed, row_ids, rows_named
+from .conversions import EXPERT, Route, id_matrix, ids_in, is_transposed, row_ids, rows_named
 from .matching import Match
 
 _CHUNK = 1 << 21
 """How many weights are read at once, to be quantized on the CPU."""
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,8 @@ class Source:
         self.checkpoint, self.device = checkpoint, device
         self.model: Any
         if in_place:
-            self._adopt(model)
+            self._check_config(getattr(model, "config", None))
+            self.model = skeleton.adopt(model)
         elif isinstance(model, nn.Module):
             self.model = _meta_copy(model) if dtype == "auto" else _meta_copy(model).to(dtype)
         else:
@@ -83,14 +82,11 @@ class Source:
                 raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
             skeleton.initialize(self.model, self.match.new, device)
         if not isinstance(model, nn.Module):
-            skeleton.load_generation_config(self.model, checkpoint.folder)
+            load_generation_config(self.model, checkpoint.folder)
 
-    def _adopt(self, model: Any) -> None:
-        """Take a skeleton from ``from_pretrained``, with the checks that our own would get."""
-        vars(model.config).pop("quantization_config", None)
-        config_limits.check(model.config.to_dict(), self.checkpoint.config_file)
-        tie(model)
-        self.model = skeleton.prepare(model, model.config.dtype)
+    def _check_config(self, config: Any) -> None:
+        vars(config).pop("quantization_config", None)
+        check_limits(config.to_dict(), self.checkpoint.config_file)
 
     def _is_other_task(self) -> bool:
         """Whether the model is of another class than the stored one, and is no language model."""
@@ -108,9 +104,8 @@ class Source:
             )
         config = copy.deepcopy(self.checkpoint.given_config)
         if config is None or not (wanted or type(config).__module__.startswith("transformers.")):
-            config = skeleton.make_config(self.checkpoint.config, file)
-        vars(config).pop("quantization_config", None)
-        config_limits.check(config.to_dict(), file)
+            config = make_config(self.checkpoint.config, file)
+        self._check_config(config)
         config.name_or_path = str(self.checkpoint.folder)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]
@@ -236,7 +231,7 @@ class Source:
         """The tensor in the state dict that holds ``key``, and which expert of it is meant."""
         if key in self.match.origins:
             return key, None
-        if match := _EXPERT.fullmatch(key):
+        if match := EXPERT.fullmatch(key):
             whole = f"{match[1]}.{match[3]}{'_bias' * (match[4] == 'bias')}"
             if whole in self.match.origins:
                 return whole, int(match[2])
@@ -298,5 +293,5 @@ def _meta_copy(model: nn.Module) -> nn.Module:
     tensors = model.state_dict(keep_vars=True).values()
     if any(hasattr(module, "kernel") and hasattr(module, "unpack") for module in model.modules()):
         raise UsageError("model= takes a float model, and this one is quantized. Build a new one.")
-    memo = {id(t): skeleton.like(t, torch.empty_like(t, device="meta")) for t in tensors}
+    memo = {id(t): skeleton.on_meta(t) for t in tensors}
     return copy.deepcopy(model, memo).eval()

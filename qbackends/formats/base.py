@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -10,7 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, QuantWarning
+from ..errors import CheckpointError, warn
 from ..weight import FLOATS, QuantWeight
 from .contents import Contents, LayerInfo
 
@@ -36,10 +35,6 @@ ACTIVATIONS = "It asks for rounded activations, and only its weights are quantiz
 """The note for a checkpoint that quantizes activations too."""
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, QuantWarning, stacklevel=3)
-
-
 @dataclass(frozen=True)
 class Settings:
     """A ``quantization_config``. It is often stale or incomplete, so the tensors outrank it.
@@ -51,7 +46,7 @@ class Settings:
     """
 
     values: Mapping[str, Any] = field(default_factory=dict)
-    note: Callable[[str], None] = _warn
+    note: Callable[[str], None] = warn
     layer: str = ""
     model_type: object = None
 

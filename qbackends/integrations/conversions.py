@@ -1,57 +1,72 @@
-"""transformers' own conversions, from the tensors that a family stores to those of its model."""
+"""transformers' own conversions between the tensors that a family stores and those of its model."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Converter:
-    """One conversion of ``model`` that stacks, joins or splits stored tensors."""
-
-    model: Any
-    transform: Any
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        """The patterns of the stored tensors that it needs."""
-        return tuple(self.transform.source_patterns)
-
-    def run(self, target: str, parts: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:
-        """The model's tensors, of which ``target`` is the first, from the stored ones by part."""
-        transform = copy.deepcopy(self.transform)
-        transform.collected_tensors.update(parts)
-        result = transform.convert(target, model=self.model, config=self.model.config)
-        return {name: got[0] if isinstance(got, list) else got for name, got in result.items()}
+from ..errors import CheckpointError, describe
 
 
-class Conversions:
-    """The renamings and converters of a transformers model. With None, there are none."""
+def transforms_of(model: Any, **options: Any) -> list[Any]:
+    """The model's plain renamings, and its converters, which stack, join or split tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._transforms = model, []
-        if model is not None:
-            from transformers.conversion_mapping import get_model_conversion_mapping
+    return list(get_model_conversion_mapping(model, **options))
 
-            self._transforms = get_model_conversion_mapping(model)
 
-    def rename(self, key: str) -> str:
-        """The stored name ``key`` after every plain renaming."""
-        for transform in self._transforms:
-            if not hasattr(transform, "operations"):
-                key = transform.rename_source_key(key)[0]
-        return key
+def rename(transforms: Iterable[Any], key: str) -> str:
+    """The stored name ``key`` after every plain renaming."""
+    for transform in transforms:
+        if not hasattr(transform, "operations"):
+            key = transform.rename_source_key(key)[0]
+    return key
 
-    def converter(self, key: str) -> tuple[Converter, str, str] | None:
-        """The converter that takes the renamed ``key``, its target, and the part ``key`` plays."""
-        for transform in self._transforms:
-            if hasattr(transform, "operations"):
-                target, part = transform.rename_source_key(key)
-                if part is not None:
-                    return Converter(self._model, transform), target, part
-        return None
+
+def find_converter(transforms: Iterable[Any], key: str) -> tuple[Any, str, str, list[str]] | None:
+    """The converter for the renamed ``key``, its target, the part ``key`` plays, and all parts."""
+    for transform in transforms:
+        if hasattr(transform, "operations"):
+            target, part = transform.rename_source_key(key)
+            if part is not None:
+                return transform, target, part, transform.source_patterns
+    return None
+
+
+def convert(
+    model: Any, converter: Any, target: str, parts: Mapping[str, list[Tensor]]
+) -> dict[str, Tensor]:
+    """The model's tensors, of which ``target`` is the first, from the stored ones by part."""
+    converter = copy.deepcopy(converter)
+    converter.collected_tensors.update(parts)
+    result = converter.convert(target, model=model, config=model.config)
+    return {name: got[0] if isinstance(got, list) else got for name, got in result.items()}
+
+
+def reverter(model: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """A function that gives tensors the names and shapes that the family's checkpoints have.
+
+    transformers 5 renames and fuses tensors as it loads them, and this undoes that.
+    """
+    if not hasattr(model, "all_tied_weights_keys"):
+        return dict
+    from transformers.core_model_loading import revert_weight_conversion
+
+    found = transforms_of(model, add_legacy=False)
+    conversions = [each for each in found if type(each).__name__ != "PrefixChange"]
+    stand_in = SimpleNamespace(
+        _weight_conversions=conversions, config=model.config, get_parameter=model.get_parameter
+    )
+
+    def revert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        try:
+            return dict(revert_weight_conversion(stand_in, tensors))
+        except Exception as error:
+            cause = f"this family does not store its weights as layers ({describe(error)})"
+            raise CheckpointError(cause) from None
+
+    return revert if conversions else dict

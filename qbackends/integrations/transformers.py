@@ -17,6 +17,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..checkpoints.conversions import is_transposed
 from ..errors import CheckpointError, UsageError
 from ..methods import rtn
 from ..methods.rtn import ROUNDING
@@ -24,8 +25,7 @@ from ..model.dequantize import dequantize
 from ..model.mark import METHOD, is_quantized
 from ..model.plan import NEW, Plan, SchemeRequest, make_plan
 from ..model.quantize import finish, quantize
-from ..nn import float_layers, state
-from ..nn.experts import arrangement
+from ..nn import state
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from ..weight import QuantWeight
@@ -171,10 +171,7 @@ class Quantizer(HfQuantizer):
             if value.shape != wanted.shape:
                 raise CheckpointError(f"'{key}' is {list(value.shape)}, not {list(wanted.shape)}.")
             others[key] = value.new_full((), torch.nan, dtype=wanted.dtype).expand(value.shape)
-            if float_layers.is_conv1d(owner) or (
-                value.ndim == 3 and arrangement(owner).is_transposed
-            ):
-                value = value.mT
+            value = value.mT if is_transposed(owner) else value
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
                 rtn.check_float(matrix, f"The weight of {layer_name(name)}")

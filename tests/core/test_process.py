@@ -126,7 +126,7 @@ def from_another_thread():
     thread.start(), thread.join()
 
 statuses = []
-files = ("qbackends/checkpoints/isolation", "qbackends/registry", "qbackends/progress")
+files = ("qbackends/integrations/isolation", "qbackends/registry", "qbackends/progress")
 line = 0
 while at_line(line, from_another_thread, load, files):
     line += 3
