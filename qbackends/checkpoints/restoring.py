@@ -67,10 +67,7 @@ def _linear(
 ) -> nn.Module | None:
     """The replacement for a linear layer, or None if its stored parts cannot be kept packed."""
     rows = source.rows(dotted(name, "weight"), source.device)
-    if rows is None:
-        return None
-    rows = _merged(rows)
-    if rows.order is not None:
+    if rows is None or (rows := _merged(rows)).order is not None:
         return None
     source.fill_bias(name, module)
     dtype, bias = module.weight.dtype, float_layers.bias(module)

@@ -42,9 +42,8 @@ class Source:
 
     Args:
         model: a class to build, instead of the config's architecture, or a module to copy.
-        drops_head: whether a class for another task may leave the stored head out.
         in_place: whether ``model`` is a skeleton that ``from_pretrained`` has built. That is not
-            copied, and it keeps its own dtype, name and generation config.
+            copied, keeps its own dtype, name and generation config, and may lack the stored head.
     """
 
     def __init__(
@@ -53,7 +52,6 @@ class Source:
         dtype: torch.dtype | str,
         device: torch.device,
         model: type | nn.Module | None = None,
-        drops_head: bool = False,
         in_place: bool = False,
     ) -> None:
         self.checkpoint, self.device = checkpoint, device
@@ -66,7 +64,7 @@ class Source:
         else:
             self._build(dtype, model)
         other_task = (in_place or isinstance(model, type)) and self._is_other_task()
-        self.match = Match(checkpoint, self.model, other_task, drops_head)
+        self.match = Match(checkpoint, self.model, other_task, drops_head=in_place)
         self._transposed = {
             key: is_transposed(self.match.owner(key))
             for key, tensor in self.match.state.items()

@@ -220,7 +220,7 @@ class Quantizer(HfQuantizer):
         dtype = parse_dtype(model.config.dtype, device)
         unused = ["pooler"] if getattr(model, "pooler", True) is None else []  # add_pooling_layer
         checkpoint = Checkpoint(self._file, config=model.config, ignore=unused)
-        source = Source(checkpoint, dtype, device, model, drops_head=True, in_place=True)
+        source = Source(checkpoint, dtype, device, model, in_place=True)
         # The reference backend keeps weights canonical, so shards are cut with no unpacking.
         assemble(source, Selector("reference" if self._is_sharded else None))
         if self._is_sharded:

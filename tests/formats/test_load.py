@@ -245,16 +245,6 @@ def test_bad_arguments(options):
         qbackends.load(".", **options)
 
 
-@pytest.mark.slow
-def test_a_hub_id():
-    from transformers import AutoTokenizer
-
-    model = qbackends.load("openai-community/gpt2", scheme="int8")
-    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
-    ids = model.generate(**tokenizer("1, 2, 3, 4,", return_tensors="pt"), max_new_tokens=1)
-    assert tokenizer.decode(ids[0, -1]) == " 5"
-
-
 @pytest.mark.parametrize("scheme", [lambda name: "int4", lambda name, layer, more: "int4"])
 def test_a_scheme_function_takes_two_arguments(tiny, scheme):
     with pytest.raises(qbackends.UsageError, match="lambda name, layer"):

@@ -91,6 +91,19 @@ def test_from_pretrained_honours_the_arguments_of_the_model(tiny, tmp_path):
     assert torch.equal(loaded(ids).last_hidden_state, model(ids).last_hidden_state)
 
 
+def test_from_pretrained_honours_changes_to_the_config(saved):
+    _, folder = saved("qbackends")
+    with pytest.warns(qbackends.QuantWarning, match="no head"):
+        model = AutoModelForSequenceClassification.from_pretrained(folder.path, num_labels=5)
+    assert model.score.out_features == 5
+    with pytest.raises(qbackends.CheckpointError, match="surplus"):
+        AutoModelForCausalLM.from_pretrained(folder.path, num_hidden_layers=1)
+    with pytest.raises(qbackends.CheckpointError, match="wrong shape"):
+        AutoModelForCausalLM.from_pretrained(
+            folder.path, vocab_size=100, ignore_mismatched_sizes=True
+        )
+
+
 def test_from_pretrained_refuses_a_missing_tensor(saved):
     _, folder = saved("qbackends")
     folder.change({"model.layers.1.mlp.up_proj.scales": None})

@@ -55,3 +55,11 @@ def test_t5_translates(scheme):
     assert tokenizer.decode(answer[0], skip_special_tokens=True) == "Das Haus ist wunderbar."
     report = qbackends.report(model)
     assert report.nbytes < 0.27 * report.float_nbytes
+
+
+@pytest.mark.slow
+def test_a_hub_id():
+    model = qbackends.load("openai-community/gpt2", scheme="int8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    ids = model.generate(**tokenizer("1, 2, 3, 4,", return_tensors="pt"), max_new_tokens=1)
+    assert tokenizer.decode(ids[0, -1]) == " 5"

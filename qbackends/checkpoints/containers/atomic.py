@@ -16,7 +16,6 @@ import sys
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from ...errors import CheckpointError
@@ -91,17 +90,14 @@ def _superseded(folder: Path, names: Collection[str]) -> list[Path]:
 
 def _merge_subfolders(stage: Path, folder: Path) -> None:
     """Copy each old subfolder's other files into the new subfolder that will replace it."""
+
+    def replaced(parent: str, names: list[str]) -> list[str]:
+        return [n for n in names if (stage / Path(parent).relative_to(folder) / n).is_file()]
+
     for new in stage.iterdir():
         old = folder / new.name
         if new.is_dir() and old.is_dir() and new.name != TEMPLATES:
-            shutil.copytree(
-                old, new, symlinks=True, dirs_exist_ok=True, ignore=partial(_in, old, new)
-            )
-
-
-def _in(old: Path, new: Path, parent: str, names: list[str]) -> list[str]:
-    """Those of ``names``, in the folder ``parent`` under ``old``, that ``new`` has too."""
-    return [name for name in names if (new / Path(parent).relative_to(old) / name).is_file()]
+            shutil.copytree(old, new, symlinks=True, dirs_exist_ok=True, ignore=replaced)
 
 
 def _swap(stage: Path, folder: Path) -> bool:
