@@ -1,4 +1,4 @@
-"""The pluggy hook through which backends are found."""
+"""The pluggy hooks through which backends and decoders are found."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from .decode import Decoder
     from .interface import QuantLinear
 
 PROJECT = "qbackends"
@@ -20,4 +21,10 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 @hookspec
 def qbackends_quant_linears() -> Iterable[type[QuantLinear]]:
     """Return the QuantLinear classes that this plugin provides."""
+    raise NotImplementedError
+
+
+@hookspec
+def qbackends_decoders() -> Iterable[type[Decoder]]:
+    """Return the Decoder classes that this plugin provides, each named after its backend."""
     raise NotImplementedError

@@ -8,11 +8,13 @@ import threading
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import chain
 from typing import Any
 
 import pluggy
 
 from . import hookspecs
+from .decode import Decoder
 from .errors import BackendError, describe
 from .interface import LayerSpec, QuantLinear
 from .process import fork_safe
@@ -24,10 +26,11 @@ _lock = fork_safe(threading.RLock())
 
 @dataclass
 class Discovery:
-    """The backends by name, best first, and why each broken entry point gave none."""
+    """The backends by name, best first, their decoders, and why each broken plugin gave none."""
 
     backends: dict[str, Backend] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    decoders: dict[str, type[Decoder]] = field(default_factory=dict)
 
 
 def discover() -> Discovery:
@@ -51,12 +54,18 @@ def _scan(path: tuple[str, ...]) -> Discovery:
             others = manager.get_plugins()
             manager.register(plugin, point.name)
             results = manager.subset_hook_caller("qbackends_quant_linears", others)()
-            if not results:
+            decoders = manager.subset_hook_caller("qbackends_decoders", others)()
+            if not results and not decoders:
                 raise TypeError("it has no @qbackends.hookimpl named qbackends_quant_linears")
-            for backend in results[0]:
+            for backend in chain(*results):
                 _check(backend)
                 if found.backends.setdefault(backend.name, backend) is not backend:
                     raise ValueError(f"another plugin already has the name {backend.name!r}")
+            for decoder in chain(*decoders):
+                if not issubclass(decoder, Decoder):
+                    raise TypeError(f"{decoder!r} is not a subclass of qbackends.decode.Decoder")
+                if found.decoders.setdefault(decoder.name, decoder) is not decoder:
+                    raise ValueError(f"the backend {decoder.name!r} already has a decoder")
         except (Exception, SystemExit) as error:
             found.failures[point.name] = (
                 f"the plugin {point.value} did not load ({describe(error)}); repair or uninstall it"

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from .decode.attach import describe_path
 from .errors import UsageError
 from .integrations.pytorch import is_dtensor
 from .model.plan import float_reason
@@ -38,6 +39,8 @@ class Report:
     layers: tuple[LayerReport, ...]
     nbytes: int
     float_nbytes: int
+    decoding: str | None = None
+    """Which code serves ``generate``, and why. None for a model that does not generate."""
 
     def summary(self) -> str:
         """One line: the schemes and backends in use, and the memory saved."""
@@ -56,7 +59,9 @@ class Report:
         ]
         table = _aligned([("layer", "scheme", "backend", "size"), *rows])
         reasons = ["why", *(row.reason for row in self.layers)]
-        return "\n".join([*map("  ".join, zip(table, reasons, strict=True)), self.summary()])
+        lines = list(map("  ".join, zip(table, reasons, strict=True)))
+        lines += [] if self.decoding is None else [f"Decoding: {self.decoding}."]
+        return "\n".join([*lines, self.summary()])
 
 
 def report(model: nn.Module) -> Report:
@@ -89,7 +94,7 @@ def report(model: nn.Module) -> Report:
                 size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
     total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
-    return Report(tuple(rows), total, total + growth)
+    return Report(tuple(rows), total, total + growth, describe_path(model))
 
 
 def _held(tensor: Any) -> int:

@@ -50,8 +50,6 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         quick = kernel.shortcut(x[None, :rows].clone()) if rows == 1 else None
         if quick is not None and not torch.equal(quick, y[None]):
             return "shortcut() does not give what matmul() gives"
-        if rows == 1 and not _fuses_right(kernel, x[:1]):
-            return "fused_matmuls() does not give what its separate steps give"
         picked = [row for row in compared if row < rows]
         # Copying to the CPU waits for the device, so a failed launch is raised here.
         fault = tolerance.mismatch(y[picked].cpu(), exact[: len(picked)], bound[: len(picked)])
@@ -87,20 +85,3 @@ def _differentiates_right(kernel: QuantLinear, index: torch.Tensor, values: torc
     # 2**-7 leaves room for bfloat16, and for a float32 product that the user lets torch round.
     alike = (found.shape, found.dtype) == (values.shape, spec.dtype)
     return alike and found.float().allclose(values, 2**-7, 2**-7 * float(values.abs().mean()))
-
-
-def _fuses_right(kernel: QuantLinear, x: torch.Tensor) -> bool:
-    if type(kernel).fused_matmuls is QuantLinear.fused_matmuls:
-        return True
-    other, plus = x.flip(1), kernel.matmul(x.clone())
-    for norm in (None, (other[0], 1e-5)):
-        kernels = [kernel] * (2 if norm else 1)
-        found = kernel.fused_matmuls(kernels, x.clone(), norm=norm, times=other, plus=plus)
-        if found is not None:
-            normed = x if norm is None else kernel.rms_norm(x, *norm)
-            if normed is None or len(found) != len(kernels):
-                return False
-            wanted = plus + kernel.matmul(normed * other)
-            if not all(y.shape == wanted.shape and y.allclose(wanted, 0, 0, True) for y in found):
-                return False
-    return True

@@ -26,7 +26,6 @@ RETIRED = {"_pre_quantization_dtype"}
 TREES = {
     path.relative_to(CORE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted(CORE.rglob("*.py"))
-    if "fusion" not in path.relative_to(CORE).parts
 }
 INTEGRATIONS = [file for file in TREES if file.startswith("integrations/")]
 

@@ -18,6 +18,7 @@ from .extension import native
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 PANEL, CHUNK, LINE = 16, 32, 64
 HUGE_PAGE = 2 << 20
+SHAPE = struct.Struct("7q16f")
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ class Layout:
         scheme = self.scheme
         sizes = (self.inputs, self.outputs, scheme.group_width(self.inputs), scheme.bits)
         kinds = (DTYPES[self.scale_dtype], not scheme.symmetric, scheme.levels is not None)
-        return struct.pack("7q16f", *sizes, *kinds, *(scheme.levels or [0] * 16))
+        return SHAPE.pack(*sizes, *kinds, *(scheme.levels or [0] * 16))
+
+    def size(self) -> tuple[int, int]:
+        """The number of panels, and the bytes of each."""
+        return -(-self.outputs // PANEL), self._sections()[2].stop
 
     def pack(self, weight: QuantWeight) -> Tensor:
-        scales, zeros, codes = self._sections()
-        panels = _allocate(-(-self.outputs // PANEL), codes.stop)
+        scales, zeros, _ = self._sections()
+        panels = allocate(*self.size())
         panels[:, ::LINE] = 0  # the first touch of new pages is slow, and torch shares it out
         packed = weight.packed.contiguous()
         native.pack_codes(self.to_bytes(), panels.data_ptr(), panels.nbytes, packed.data_ptr())
@@ -77,7 +82,7 @@ class Layout:
         return lanes.clone(memory_format=torch.contiguous_format).flatten(0, 1)[: self.outputs]
 
 
-def _allocate(panels: int, panel_bytes: int) -> Tensor:
+def allocate(panels: int, panel_bytes: int) -> Tensor:
     """New uint8, on huge pages where the system has them: they stream up to a tenth faster."""
     size = panels * panel_bytes
     if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, get_num_threads
 
 from qbackends import BackendError, InputError, LayerSpec, QuantLinear, QuantWeight, WeightError
 
-from . import fused
 from .extension import ISAS, MISSING, native
 from .layout import DTYPES, Layout
 
@@ -27,10 +25,7 @@ class CpuLinear(QuantLinear):
     isa: ClassVar[str] = "auto"
     """The instruction set: "auto" for the fastest, or one that ``variants`` lists."""
     turns: ClassVar[int] = 1
-    """0 lets concurrent callers run side by side instead of taking turns."""
-
-    rms_norm = staticmethod(fused.rms_norm)
-    rotate = staticmethod(fused.rotate)
+    """Accepted, and without effect: the decoder batches concurrent callers."""
 
     @classmethod
     def decline(cls, spec: LayerSpec) -> str | None:
@@ -55,7 +50,7 @@ class CpuLinear(QuantLinear):
         sizes = (weight.in_features, weight.out_features)
         self._layout = Layout(weight.scheme, *sizes, weight.scales.dtype)
         isa = 0 if self.isa == "auto" else ISAS.index(self.isa)
-        self._call = (self._layout.to_bytes(), isa, bool(self.turns))
+        self._call = (self._layout.to_bytes(), isa)
         self.packed = self._layout.pack(weight)
 
     def unpack(self) -> QuantWeight:
@@ -70,8 +65,11 @@ class CpuLinear(QuantLinear):
         return y
 
     def shortcut(self, x: Tensor) -> Tensor | None:
-        # Whoever replaces `matmul`, in a subclass or on a layer, expects it to be called.
-        return self._multiply(x) if getattr(self.matmul, "__func__", None) is _MATMUL else None
+        return self._multiply(x) if self.is_unchanged() else None
+
+    def is_unchanged(self) -> bool:
+        """Whoever replaces ``matmul``, in a subclass or on a layer, expects it to be called."""
+        return getattr(self.matmul, "__func__", None) is _MATMUL
 
     def _multiply(self, x: Tensor) -> Tensor | None:
         layout, panels, dtype = self._layout, self._panels(), DTYPES.get(x.dtype)
@@ -82,42 +80,11 @@ class CpuLinear(QuantLinear):
             x = x.resolve_neg().contiguous()
         size[-1] = layout.outputs
         y = x.new_empty(*size)  # torch reads loose integers twice as fast as a list
-        shape, isa, turns = self._call
         native.matmul(
-            isa, dtype, x.numel() // layout.inputs, x.data_ptr(), get_num_threads(), turns,
-            shape, panels.data_ptr(), panels.nbytes, y.data_ptr(),
+            self._call[0], panels.data_ptr(), panels.nbytes, self._call[1],
+            dtype, x.numel() // layout.inputs, x.data_ptr(), y.data_ptr(), get_num_threads(),
         )  # fmt: skip
         return y
-
-    @staticmethod
-    def fused_matmuls(
-        kernels: Sequence[Any],
-        x: Tensor,
-        *,
-        norm: tuple[Tensor, float] | None = None,
-        times: Tensor | None = None,
-        plus: Tensor | None = None,
-    ) -> list[Tensor] | None:
-        if (steps := fused.steps_around(x, norm, times, plus)) is None or not 0 < len(kernels) < 5:
-            return None
-        (*rows, width), results = x.shape, []
-        products: list[bytes | int] = []
-        for kernel in kernels:
-            layout, panels = kernel._layout, kernel._panels()
-            if (
-                layout.inputs != width
-                or getattr(kernel.matmul, "__func__", None) is not _MATMUL
-                or (plus is not None and plus.shape != (*rows, layout.outputs))
-            ):
-                return None
-            results.append(y := x.new_empty(*rows, layout.outputs))
-            shape, isa, turns = kernel._call
-            products += shape, panels.data_ptr(), panels.nbytes, y.data_ptr()
-        native.fused_matmuls(
-            isa, DTYPES[x.dtype], prod(rows), x.data_ptr(), get_num_threads(), turns,
-            *steps, *products,
-        )  # fmt: skip
-        return results
 
     def rows(self, index: Tensor) -> Tensor:
         layout, panels = self._layout, self._panels()

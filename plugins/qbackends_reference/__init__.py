@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 import qbackends
+from qbackends.decode import Decoder
+
+from .decoder import ReferenceDecoder
 
 
 class ReferenceLinear(qbackends.QuantLinear):
@@ -30,3 +33,8 @@ class ReferenceLinear(qbackends.QuantLinear):
 @qbackends.hookimpl
 def qbackends_quant_linears() -> Iterable[type[qbackends.QuantLinear]]:
     return [ReferenceLinear]
+
+
+@qbackends.hookimpl
+def qbackends_decoders() -> Iterable[type[Decoder]]:
+    return [ReferenceDecoder]

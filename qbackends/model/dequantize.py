@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..decode.attach import attach
 from ..errors import UsageError, warn
 from ..integrations import peft
 from ..integrations.pytorch import is_dtensor
 from ..nn import float_layers, lazy, sharded, ties, to_float
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
-from ..nn.fusion import fuse
 from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.offload import Offloaded
@@ -112,7 +112,7 @@ def _fold_scales(parent: nn.Module) -> list[str]:
 
 
 def _finish(model: nn.Module, is_plain: bool) -> None:
-    fuse(model)
+    attach(model)
     for module in model.modules():
         note_float(module, None)
     if is_plain:

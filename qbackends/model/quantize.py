@@ -12,12 +12,12 @@ from typing import Any
 from torch import nn
 
 from .. import integrations
+from ..decode.attach import attach
 from ..errors import UsageError
 from ..integrations import distributed
 from ..methods.base import Method
 from ..methods.gptq import GPTQ
 from ..methods.rtn import ROUNDING
-from ..nn.fusion import fuse
 from ..nn.linear import Linear
 from ..process import complete
 from ..progress import track
@@ -105,11 +105,11 @@ def quantize(
 
 
 def finish(model: nn.Module, owns_config: bool = True) -> None:
-    """Fuse ``model``, and tell transformers that it is quantized. It is safe to repeat."""
+    """Attach a decoder, and tell transformers that ``model`` is quantized. It is safe to repeat."""
     for head in find_heads(module_names(model)):
         if isinstance(head, Linear):
             head._is_head = True
-    fuse(model)
+    attach(model)
     mark(model, owns_config)
     integrations.register(model)
 

@@ -85,7 +85,7 @@ def test_transformers_own_method_and_quantizing_again(route, backend, tmp_path):
         model.save_pretrained(tmp_path / "ours")
         model = Auto.from_pretrained(tmp_path / "ours")
     values = {name: layer.dequantize() for name, layer in layers(model).items()}
-    model.generate(IDS, max_new_tokens=2)  # so that fused blocks have plans
+    model.generate(IDS, max_new_tokens=2)  # so that it has a decoder
     assert model.dequantize() is model
     assert_plain(model, original)
     assert all(torch.equal(model.get_submodule(name).weight, w) for name, w in values.items())

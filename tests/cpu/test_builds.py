@@ -155,7 +155,9 @@ def test_sanitizers_pass_exact_buffers_and_the_python_tests(tmp_path):
         *(
             "-c",
             script,
-            *(HERE / f"test_{name}.py" for name in ("kernels", "threads", "fusion", "blocks")),
+            *(HERE / f"test_{name}.py" for name in ("kernels", "threads")),
+            *(HERE.parent / "decode/test_families.py", HERE.parent / "decode/test_generate.py"),
+            HERE.parent / "conformance/test_decoder_faults.py",
         ),
         path=library.parents[1],
         LD_PRELOAD=" ".join(first),

@@ -1,6 +1,5 @@
 """Threads change how soon an answer comes, and nothing else."""
 
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -97,15 +96,3 @@ def test_torch_s_thread_count_is_obeyed_and_a_forked_child_still_answers():
     """
     result = run_python("-c", script, OMP_WAIT_POLICY="passive", PYTHONWARNINGS="ignore")
     assert result.stdout.split() == ["0", "2", "0"], result.stderr
-
-
-def test_a_caller_that_stops_in_its_turn_holds_nobody_up(set_threads):
-    set_threads(max(2, os.cpu_count()))
-    linear, x = layer(), torch.randn(1, 512)
-    expected, meeting = linear(x), threading.Barrier(3, timeout=60)
-
-    def caller(_):
-        return all(torch.equal(linear(x), expected) and meeting.wait() >= 0 for _ in range(20))
-
-    with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(caller, range(3)))

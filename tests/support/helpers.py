@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import qbackends
-from qbackends.nn.fusion import Fused
+from qbackends.decode.attach import attach
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["reference", "cpu"]
@@ -60,12 +61,11 @@ def layers(model):
     return {n: m for n, m in model.named_modules() if isinstance(m, qbackends.Linear)}
 
 
-def unfused(model):
-    """A copy whose modules have their own classes."""
+def own_code(model):
+    """A copy with no decoder."""
     twin = copy.deepcopy(model)
-    for module in twin.modules():
-        if isinstance(module, Fused):
-            module.__class__ = module._origin[1]
+    with mock.patch.dict(os.environ, QBACKENDS_FUSE="0"):
+        attach(twin)
     return twin
 
 

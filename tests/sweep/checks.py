@@ -11,7 +11,7 @@ import torch
 from families import build, forward, generate
 
 import qbackends
-from helpers import dequantized_twin, distance, layers, unfused
+from helpers import dequantized_twin, distance, layers, own_code
 
 # The float model differs by int8 rounding. The twin holds the same rounded weights, so it differs
 # only by the order of sums, and on the cpu backend by inputs that are rounded to 16 bits.
@@ -121,7 +121,7 @@ def _generate(model, twin, result):
         result.notes += ["in float too, it generates only with no cache"] * (not use_cache)
         found = generate(model, use_cache)
         _expect(found, expected, NEAR_TWIN, "its twin")
-        _expect(found, generate(unfused(model), use_cache), 0, "itself without fused steps")
+        _expect(found, generate(own_code(model), use_cache), NEAR_TWIN, "its own code")
         return
     result.notes.append("in float too, it does not generate from this prompt")
 

@@ -36,6 +36,8 @@ INLINE uint32_t total(words a) {
 
 #define PREPARE qb_prepare_avx2
 #define MULTIPLY qb_multiply_avx2
+#define FLOAT_KERNELS qb_floats_avx2
+#include "vector_decoder.h"
 #include "vector_multiply.h"
 #include "vector_prepare.h"
 #endif

@@ -55,5 +55,7 @@ INLINE void look_up(const table *levels, words quad, words out[4]) {
 }
 
 #define MULTIPLY qb_multiply_avx512
+#define FLOAT_KERNELS qb_floats_avx512
+#include "vector_decoder.h"
 #include "vector_multiply.h"
 #endif

@@ -6,6 +6,13 @@
 
 #include "qb.h"
 
+/* Where the hardware fuses, the portable code and the vector kernels agree to the bit. */
+#if defined(__FMA__) || defined(__aarch64__)
+#define qb_multiply_add fmaf
+#else
+#define qb_multiply_add(a, b, c) ((a) * (b) + (c))
+#endif
+
 static inline float qb_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, 4);

@@ -2,7 +2,8 @@
 #include "qb.h"
 
 static bool always(void) { return true; }
-static const qb_isa portable = {"portable", always, qb_prepare_portable, qb_multiply_portable};
+static const qb_isa portable = {"portable", always, qb_prepare_portable, qb_multiply_portable,
+                                &qb_floats_portable};
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -28,8 +29,9 @@ static bool has_avx512(void) {
            (b & needed) == needed && (c & bit_AVX512VNNI);
 }
 
-static const qb_isa avx2 = {"avx2", has_avx2, qb_prepare_avx2, qb_multiply_avx2};
-static const qb_isa avx512 = {"avx512vnni", has_avx512, qb_prepare_avx2, qb_multiply_avx512};
+static const qb_isa avx2 = {"avx2", has_avx2, qb_prepare_avx2, qb_multiply_avx2, &qb_floats_avx2};
+static const qb_isa avx512 = {"avx512vnni", has_avx512, qb_prepare_avx2, qb_multiply_avx512,
+                              &qb_floats_avx512};
 
 #ifdef QB_HAS_AVXVNNI
 static bool has_avxvnni(void) {
@@ -38,7 +40,8 @@ static bool has_avxvnni(void) {
            __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
 }
 
-static const qb_isa avxvnni = {"avxvnni", has_avxvnni, qb_prepare_avx2, qb_multiply_avxvnni};
+static const qb_isa avxvnni = {"avxvnni", has_avxvnni, qb_prepare_avx2, qb_multiply_avxvnni,
+                               &qb_floats_avx2};
 const qb_isa *const qb_isas[] = {&avx512, &avxvnni, &avx2, &portable, NULL};
 #else
 const qb_isa *const qb_isas[] = {&avx512, &avx2, &portable, NULL};
@@ -59,7 +62,8 @@ static bool has_dot_products(void) {
 #endif
 }
 
-static const qb_isa neon = {"neon", has_dot_products, qb_prepare_neon, qb_multiply_neon};
+static const qb_isa neon = {"neon", has_dot_products, qb_prepare_neon, qb_multiply_neon,
+                            &qb_floats_neon};
 const qb_isa *const qb_isas[] = {&neon, &portable, NULL};
 
 #else

@@ -25,49 +25,50 @@ static int64_t block_rows(int64_t rows, int64_t row_bytes) {
 /* A block, from row `row` on, for weights whose panels are counted as one run. */
 typedef struct {
     qb_block block;
-    qb_work *multiply;
+    const qb_isa *isa;
     const qb_product *products;
     int64_t row;
 } siblings;
 
-static void multiply_each(qb_block *block, int64_t first, int64_t last) {
-    const siblings *all = (const siblings *)block;
-    qb_block own = *block;
+static void prepare_rows(void *context, int64_t first, int64_t last) {
+    siblings *all = context;
+    all->isa->prepare(&all->block, first, last);
+}
+
+static void multiply_each(void *context, int64_t first, int64_t last) {
+    const siblings *all = context;
+    qb_block own = all->block;
     for (const qb_product *product = all->products; last > 0; product++) {
         const int64_t panels = product->weight.panels;
         if (qb_max(first, 0) < panels) {
-            own.weight = &product->weight;
-            own.y = product->y + all->row * own.weight->shape.outputs * qb_size(own.dtype);
-            all->multiply(&own, qb_max(first, 0), qb_min(last, panels));
+            own.weight = &product->weight, own.stride = product->stride;
+            own.y = product->y + all->row * own.stride * qb_size(own.dtype);
+            all->isa->multiply(&own, qb_max(first, 0), qb_min(last, panels));
         }
         first -= panels, last -= panels;
     }
 }
 
-static bool multiply_alike(const qb_isa *isa, const qb_product *products, int64_t count,
-                           qb_dtype dtype, int64_t rows, const uint8_t *x, int threads,
-                           bool turns) {
+static bool multiply_alike(const qb_isa *isa, qb_team *team, const qb_product *products,
+                           int64_t count, qb_dtype dtype, int64_t rows, const uint8_t *x) {
     const qb_weight *weight = &products->weight;
     int64_t panels = 0;
     for (int64_t i = 0; i < count; i++) panels += products[i].weight.panels;
     if (rows == 0 || panels == 0) return true;
     const int64_t row_bytes = prepared_row_bytes(weight);
     const int64_t most = block_rows(rows, row_bytes);
-    siblings all = {{.weight = weight, .dtype = dtype}, isa->multiply, products, 0};
+    siblings all = {{.weight = weight, .dtype = dtype}, isa, products, 0};
     qb_block *block = &all.block;
     block->spans = malloc((size_t)(most * row_bytes));
     if (!block->spans) return false;
-    const int64_t panel_work = weight->panel_bytes * most;
     const int64_t together = most == 1 ? STREAMS : 1;
-    const int64_t least = qb_ceil(RUN_BYTES, panel_work * together) * together;
-    const qb_team team = qb_claim_threads(threads, turns, (double)panel_work * (double)panels);
+    const int64_t least = qb_ceil(RUN_BYTES, weight->panel_bytes * most * together) * together;
     for (; all.row < rows; all.row += most) {
         block->rows = qb_min(most, rows - all.row);
         block->x = x + all.row * weight->shape.inputs * qb_size(dtype);
-        qb_share(isa->prepare, block, block->rows, 8, team.threads);
-        qb_share(multiply_each, block, panels, least, team.threads);
+        qb_share(team, prepare_rows, &all, block->rows, 8);
+        qb_share(team, multiply_each, &all, panels, least);
     }
-    qb_release_threads(team);
     free(block->spans);
     return true;
 }
@@ -76,11 +77,33 @@ static bool round_alike(const qb_weight *a, const qb_weight *b) {
     return a->kind == b->kind && a->shape.group_size == b->shape.group_size;
 }
 
-bool qb_matmul(const qb_isa *isa, const qb_product *products, int64_t count, qb_dtype dtype,
-               int64_t rows, const uint8_t *x, int threads, bool turns) {
+bool qb_multiply(const qb_isa *isa, qb_team *team, const qb_product *products, int64_t count,
+                 qb_dtype dtype, int64_t rows, const uint8_t *x) {
     for (int64_t run; count > 0; products += run, count -= run) {
         for (run = 1; run < count && round_alike(&products->weight, &products[run].weight);) run++;
-        if (!multiply_alike(isa, products, run, dtype, rows, x, threads, turns)) return false;
+        if (!multiply_alike(isa, team, products, run, dtype, rows, x)) return false;
     }
     return true;
+}
+
+typedef struct {
+    const qb_isa *isa;
+    qb_product product;
+    qb_dtype dtype;
+    int64_t rows;
+    const uint8_t *x;
+    bool done;
+} lone_product;
+
+static void lead_product(qb_team *team, void *argument) {
+    lone_product *p = argument;
+    p->done = qb_multiply(p->isa, team, &p->product, 1, p->dtype, p->rows, p->x);
+}
+
+bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
+               const uint8_t *x, uint8_t *y, int threads) {
+    lone_product p = {isa, {*weight, y, weight->shape.outputs}, dtype, rows, x, false};
+    const double bytes = (double)(weight->panels * weight->panel_bytes);
+    qb_with_team(lead_product, &p, threads, bytes * (double)rows, false);
+    return p.done;
 }

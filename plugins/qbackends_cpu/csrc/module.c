@@ -2,7 +2,7 @@
  * signatures. A weight is three arguments: its qb_shape as bytes, its address and its size. */
 #include <Python.h>
 
-#include "qb.h"
+#include "decoder.h"
 
 /* The instruction sets that this machine runs. Written once, at import. */
 static const qb_isa *usable[8];
@@ -45,74 +45,39 @@ static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, in
 
 static void *address(int64_t number) { return (void *)(uintptr_t)number; }
 
-/* The arguments that every product starts with. Each weight follows, with its result's address. */
-enum { ISA, DTYPE, ROWS, X, THREADS, TURNS, COMMON };
-enum { MOST_PRODUCTS = 4 };
-
-/* Reads the common arguments, and the weights from `first` on. Gives their number, or 0. */
-static int64_t parse_products(PyObject *const *args, Py_ssize_t given, Py_ssize_t first,
-                              int64_t n[COMMON], qb_product products[MOST_PRODUCTS]) {
-    const int64_t count = (given - first) / 4;
-    if (count < 1 || count > MOST_PRODUCTS || given != first + 4 * count)
-        return !!refuse("wrong number of arguments");
-    if (!parse_numbers(args, n, COMMON)) return 0;
-    if (n[ISA] < 0 || n[ISA] >= usable_count || n[DTYPE] < 0 || n[DTYPE] > BFLOAT16 || n[ROWS] < 0)
-        return !!refuse("unknown instruction set, dtype or row count");
-    n[THREADS] = qb_max(1, qb_min(n[THREADS], 4096));
-    for (int64_t i = 0, y; i < count; i++) {
-        const qb_shape *shape = &products[i].weight.shape;
-        if (!parse(args + first + 4 * i, 4, &products[i].weight, &y, 1)) return 0;
-        if (shape->inputs != products->weight.shape.inputs)
-            return !!refuse("the weights take different inputs");
-        if (n[ROWS] && shape->outputs && !(n[X] && y)) return !!refuse("the input has no memory");
-        products[i].y = address(y);
-    }
-    return count;
-}
-
-static bool multiply(const int64_t n[COMMON], const qb_product *products, int64_t count,
-                     const uint8_t *x) {
-    bool done;
-    Py_BEGIN_ALLOW_THREADS;
-    done = qb_matmul(usable[n[ISA]], products, count, (qb_dtype)n[DTYPE], n[ROWS], x,
-                     (int)n[THREADS], n[TURNS]);
-    Py_END_ALLOW_THREADS;
-    return done;
-}
+static int threads_within_reason(int64_t wanted) { return (int)qb_max(1, qb_min(wanted, 4096)); }
 
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    qb_product products[MOST_PRODUCTS];
-    int64_t n[COMMON];
-    const int64_t count = parse_products(args, given, COMMON, n, products);
-    if (!count) return NULL;
-    if (!multiply(n, products, count, address(n[X]))) return PyErr_NoMemory();
+    enum { ISA, DTYPE, ROWS, X, Y, THREADS, COUNT };
+    qb_weight weight;
+    int64_t n[COUNT];
+    bool done;
+    if (!parse(args, given, &weight, n, COUNT)) return NULL;
+    if (n[ISA] < 0 || n[ISA] >= usable_count || n[DTYPE] < 0 || n[DTYPE] > BFLOAT16 || n[ROWS] < 0)
+        return refuse("unknown instruction set, dtype or row count");
+    if (n[ROWS] && weight.shape.outputs && !(n[X] && n[Y]))
+        return refuse("the input has no memory");
+    Py_BEGIN_ALLOW_THREADS;
+    done = qb_matmul(usable[n[ISA]], &weight, (qb_dtype)n[DTYPE], n[ROWS], address(n[X]),
+                     address(n[Y]), threads_within_reason(n[THREADS]));
+    Py_END_ALLOW_THREADS;
+    if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
-/* Products with the steps round them. An address of 0 leaves its step out. */
-static PyObject *fused_matmuls(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    enum { NORM = COMMON, TIMES, PLUS, EPS, FIRST };
-    qb_product products[MOST_PRODUCTS];
-    int64_t n[EPS];
-    const int64_t count = parse_products(args, given, FIRST, n, products);
-    if (!count || !parse_numbers(args + NORM, n + NORM, EPS - NORM)) return NULL;
-    const double eps = PyFloat_AsDouble(args[EPS]);
-    if (eps == -1 && PyErr_Occurred()) return NULL;
-    if (n[DTYPE] == FLOAT16 || !n[X]) return refuse("the input is float16, or has no memory");
-    const qb_dtype dtype = (qb_dtype)n[DTYPE];
-    const int64_t width = products->weight.shape.inputs;
-    const uint8_t *x = address(n[X]);
-    uint8_t *scratch = NULL;
-    if ((n[NORM] || n[TIMES]) && !(scratch = PyMem_Malloc(n[ROWS] * width * qb_size(dtype))))
-        return PyErr_NoMemory();
-    if (n[NORM]) qb_rms_norm(dtype, n[ROWS], width, x, address(n[NORM]), (float)eps, scratch);
-    if (n[TIMES])
-        qb_times(dtype, n[ROWS] * width, n[NORM] ? scratch : x, address(n[TIMES]), scratch);
-    const bool done = multiply(n, products, count, scratch ? scratch : x);
-    PyMem_Free(scratch);
+static PyObject *decode(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    enum { ISA, MODEL, RUNS, RUN_COUNT, X, HIDDEN, LOGITS, THREADS, COUNT };
+    int64_t n[COUNT];
+    bool done;
+    if (given != COUNT) return refuse("wrong number of arguments");
+    if (!parse_numbers(args, n, COUNT)) return NULL;
+    if (n[ISA] < 0 || n[ISA] >= usable_count) return refuse("unknown instruction set");
+    const qb_batch batch = {address(n[MODEL]), address(n[RUNS]),   n[RUN_COUNT],
+                            address(n[X]),     address(n[HIDDEN]), address(n[LOGITS])};
+    Py_BEGIN_ALLOW_THREADS;
+    done = qb_decode(usable[n[ISA]], &batch, threads_within_reason(n[THREADS]));
+    Py_END_ALLOW_THREADS;
     if (!done) return PyErr_NoMemory();
-    for (int64_t i = 0; n[PLUS] && i < count; i++)
-        qb_plus(dtype, n[ROWS] * products[i].weight.shape.outputs, address(n[PLUS]), products[i].y);
     Py_RETURN_NONE;
 }
 
@@ -147,33 +112,6 @@ static PyObject *pack_codes(PyObject *module, PyObject *const *args, Py_ssize_t 
     Py_RETURN_NONE;
 }
 
-static PyObject *rms_norm(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    enum { DTYPE, ROWS, WIDTH, X, WEIGHT, Y, COUNT };
-    int64_t n[COUNT];
-    if (given != COUNT + 1) return refuse("wrong number of arguments");
-    if (!parse_numbers(args, n, COUNT)) return NULL;
-    const double eps = PyFloat_AsDouble(args[COUNT]);
-    if (eps == -1 && PyErr_Occurred()) return NULL;
-    if (!(n[X] && n[WEIGHT] && n[Y])) return refuse("a tensor has no memory");
-    qb_rms_norm((qb_dtype)n[DTYPE], n[ROWS], n[WIDTH], address(n[X]), address(n[WEIGHT]),
-                (float)eps, address(n[Y]));
-    Py_RETURN_NONE;
-}
-
-static PyObject *rotate(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    enum { DTYPE, X, COS, SIN, Y, HEADS, COUNT = HEADS + sizeof(qb_heads) / sizeof(int64_t) };
-    int64_t n[COUNT];
-    qb_heads heads;
-    if (given != COUNT) return refuse("wrong number of arguments");
-    if (!parse_numbers(args, n, COUNT)) return NULL;
-    memcpy(&heads, n + HEADS, sizeof heads);
-    if (!(n[X] && n[COS] && n[SIN] && n[Y])) return refuse("a tensor has no memory");
-    if (heads.x_strides[3] != 1 || heads.y_strides[3] != 1) return refuse("a row has gaps");
-    qb_rotate((qb_dtype)n[DTYPE], &heads, address(n[X]), address(n[COS]), address(n[SIN]),
-              address(n[Y]));
-    Py_RETURN_NONE;
-}
-
 static PyObject *isas(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(usable_count);
     for (int64_t i = 0; names && i < usable_count; i++) {
@@ -185,8 +123,7 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(matmul), FAST(fused_matmuls), FAST(rows), FAST(pack_codes), FAST(rms_norm), FAST(rotate),
-    {"isas", isas, METH_NOARGS, NULL}, {0},
+    FAST(matmul), FAST(decode), FAST(rows), FAST(pack_codes), {"isas", isas, METH_NOARGS, NULL}, {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
@@ -199,7 +136,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     usable_count = count;
     const char *threads = qb_find_threads();
     PyObject *module = PyModule_Create(&definition);
+    const long struct_bytes = sizeof(qb_part) + sizeof(qb_layer) + sizeof(qb_model) + sizeof(qb_run);
     if (module && (PyModule_AddStringConstant(module, "THREADS", threads ? threads : "") < 0 ||
+                   PyModule_AddIntConstant(module, "STRUCT_BYTES", struct_bytes) < 0 ||
                    PyModule_AddStringConstant(module, "COMPILER", __VERSION__) < 0))
         Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED

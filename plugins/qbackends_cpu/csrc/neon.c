@@ -88,6 +88,8 @@ INLINE uint32_t total(words a) { return a[0] + a[1] + a[2] + a[3]; }
 
 #define PREPARE qb_prepare_neon
 #define MULTIPLY qb_multiply_neon
+#define FLOAT_KERNELS qb_floats_neon
+#include "vector_decoder.h"
 #include "vector_multiply.h"
 #include "vector_prepare.h"
 #endif

@@ -1,13 +1,6 @@
 /* The portable twin: the same arithmetic as the vector kernels, in plain C. */
 #include "floats.h"
 
-/* Where the hardware fuses, this twin and the vector kernels agree to the bit. */
-#if defined(__FMA__) || defined(__aarch64__)
-#define multiply_add fmaf
-#else
-#define multiply_add(a, b, c) ((a) * (b) + (c))
-#endif
-
 /* Ties to even, for magnitudes under 2^22. */
 static inline int32_t nearest(float value) {
     return (int32_t)(qb_to_bits(value + 0x1.8p23f) & 0x7fffff) - 0x400000;
@@ -94,7 +87,7 @@ static void add_integer_span(const qb_block *block, const uint8_t *panel, const 
         const float scale = ((const qb_header *)spans)->scale;
         for (int lane = 0; lane < PANEL; lane++)
             totals[row][lane] =
-                multiply_add((float)(int32_t)dots[lane] * scale, scales[lane], totals[row][lane]);
+                qb_multiply_add((float)(int32_t)dots[lane] * scale, scales[lane], totals[row][lane]);
     }
 }
 
@@ -116,10 +109,10 @@ static void add_table_span(const qb_block *block, const uint8_t *panel, const qb
 #pragma GCC unroll 8
                 for (int j = 0; j < 8; j++) /* a quad at a time, as the vector kernels add */
                     for (int k = j; k < CHUNK; k += 8)
-                        dots[lane] = multiply_add(weights[i][k][lane], x[k], dots[lane]);
+                        dots[lane] = qb_multiply_add(weights[i][k][lane], x[k], dots[lane]);
         }
         for (int lane = 0; lane < PANEL; lane++)
-            totals[row][lane] = multiply_add(dots[lane], scales[lane], totals[row][lane]);
+            totals[row][lane] = qb_multiply_add(dots[lane], scales[lane], totals[row][lane]);
     }
 }
 
@@ -147,7 +140,7 @@ void qb_multiply_portable(qb_block *block, int64_t first, int64_t last) {
         multiply_panel(block, weight->data + panel * weight->panel_bytes, totals);
         for (int64_t row = 0; row < block->rows; row++)
             for (int lane = 0; lane < qb_min(PANEL, outputs - panel * PANEL); lane++)
-                qb_store(block->y, row * outputs + panel * PANEL + lane, block->dtype,
+                qb_store(block->y, row * block->stride + panel * PANEL + lane, block->dtype,
                          totals[row][lane] * block->restore[row]);
     }
 }

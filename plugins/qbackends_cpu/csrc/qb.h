@@ -84,17 +84,18 @@ typedef struct {
     uint32_t values[];
 } qb_step;
 
-/* A weight, and where its product goes. */
+/* A weight, and where its product goes: rows that are `stride` elements apart. */
 typedef struct {
     qb_weight weight;
     uint8_t *y;
+    int64_t stride;
 } qb_product;
 
 /* Up to MAX_ROWS rows of one product. */
 typedef struct {
     const qb_weight *weight;
     qb_dtype dtype;
-    int64_t rows;
+    int64_t rows, stride;
     const uint8_t *x;
     uint8_t *y;
     uint8_t *spans;          /* the prepared inputs: [spans][rows] */
@@ -104,24 +105,14 @@ typedef struct {
 /* Does items [first, last) of a block: rows for `prepare`, panels for `multiply`. */
 typedef void qb_work(qb_block *block, int64_t first, int64_t last);
 
+typedef struct qb_float_kernels qb_float_kernels;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
     qb_work *prepare, *multiply;
+    const qb_float_kernels *floats;
 } qb_isa;
-
-/* Attention heads: [batch, heads, length, width], against `tables` of cosines and sines. */
-typedef struct {
-    int64_t sizes[4], x_strides[4], y_strides[4], tables;
-} qb_heads;
-
-/* fused.c */
-void qb_rms_norm(qb_dtype dtype, int64_t rows, int64_t width, const uint8_t *x,
-                 const uint8_t *weight, float eps, uint8_t *y);
-void qb_rotate(qb_dtype dtype, const qb_heads *heads, const uint8_t *x, const uint8_t *cos,
-               const uint8_t *sin, uint8_t *y);
-void qb_times(qb_dtype dtype, int64_t count, const uint8_t *x, const uint8_t *by, uint8_t *y);
-void qb_plus(qb_dtype dtype, int64_t count, const uint8_t *x, uint8_t *y);
 
 /* isa.c: every instruction set in this build, fastest first, then NULL. */
 extern const qb_isa *const qb_isas[];
@@ -133,29 +124,30 @@ void qb_read_codes(const qb_weight *weight, const uint8_t *panel, int64_t chunk,
                    uint8_t codes[CHUNK]);
 void qb_read_row(const qb_weight *weight, int64_t row, float *out);
 
-/* matmul.c: `count` products of one input. False if there is no memory for the scratch. */
-bool qb_matmul(const qb_isa *isa, const qb_product *products, int64_t count, qb_dtype dtype,
-               int64_t rows, const uint8_t *x, int threads, bool turns);
-
 /* threads.c */
-typedef struct {
-    int threads;
-    bool has_turn;
-} qb_team;
+typedef struct qb_team qb_team;
+typedef void qb_lead(qb_team *team, void *argument);
+typedef void qb_task(void *context, int64_t first, int64_t last);
 
 const char *qb_find_threads(void);
-qb_team qb_claim_threads(int wanted, bool turns, double work);
-void qb_release_threads(qb_team team);
-void qb_share(qb_work *work, qb_block *block, int64_t items, int64_t least, int threads);
+/* Calls `lead` on this thread, with helpers if `work`, in weight bytes times rows, repays them.
+ * A call that does not insist runs alone while another is at work. */
+void qb_with_team(qb_lead *lead, void *argument, int threads, double work, bool insists);
+int qb_team_size(const qb_team *team);
+/* Does items [0, items), in runs that are multiples of `least`. */
+void qb_share(qb_team *team, qb_task *task, void *context, int64_t items, int64_t least);
 
-/* turns.c */
-void qb_take_turn(void);
-void qb_pause_turn(void);
-void qb_start_turns(void);
+/* matmul.c: `count` products of one input, or one product with a team of its own. False if there is
+ * no memory for the scratch. */
+bool qb_multiply(const qb_isa *isa, qb_team *team, const qb_product *products, int64_t count,
+                 qb_dtype dtype, int64_t rows, const uint8_t *x);
+bool qb_matmul(const qb_isa *isa, const qb_weight *weight, qb_dtype dtype, int64_t rows,
+               const uint8_t *x, uint8_t *y, int threads);
 
 /* portable.c, avx2.c, avxvnni.c, avx512.c, neon.c */
 qb_work qb_prepare_portable, qb_multiply_portable, qb_prepare_avx2, qb_multiply_avx2,
     qb_multiply_avxvnni, qb_multiply_avx512, qb_prepare_neon, qb_multiply_neon;
+extern const qb_float_kernels qb_floats_portable, qb_floats_avx2, qb_floats_avx512, qb_floats_neon;
 
 static inline int64_t qb_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t qb_max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -1,17 +1,22 @@
 /* Shares work among the threads of the OpenMP pool that torch already has.
+ *
+ * A whole call is one parallel region. The caller leads: it runs the serial code and posts each
+ * loop, whose items the helpers take as they come. The leader waits for items, never for threads,
+ * so a helper that the system has put aside holds nobody up unless it is inside an item.
  * The state here decides how fast a call runs, never what it computes. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "qb.h"
 
-/* Weight bytes times rows that take less time than a change of turn, than calling on a pool that
- * spins, and than waking one. */
-enum { TURN_BYTES = 48 << 10, SPINNING_BYTES = 224 << 10, ASLEEP_BYTES = 1 << 20 };
+/* Weight bytes times rows that take less time than calling on a pool that spins, and than waking
+ * one. */
+enum { SPINNING_BYTES = 224 << 10, ASLEEP_BYTES = 1 << 20 };
 
 /* The entry point that gcc's, LLVM's and Intel's OpenMP libraries all export. */
 typedef void launcher(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
@@ -34,7 +39,6 @@ static _Thread_local bool forked;
 static void after_fork(void) {
     forked = true;
     atomic_store(&busy, 0);
-    qb_start_turns();
 }
 
 #ifdef _OPENMP
@@ -50,7 +54,6 @@ static void launch_linked(void (*body)(void *), void *argument, unsigned threads
 const char *qb_find_threads(void) {
     if (pthread_key_create(&has_pool, end_pool) || pthread_atfork(NULL, NULL, after_fork))
         return NULL;
-    qb_start_turns();
     processors = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef CPU_COUNT
     cpu_set_t allowed;
@@ -68,58 +71,101 @@ const char *qb_find_threads(void) {
 
 /* All the threads wanted, or only the caller's. Nothing between: OpenMP ends and restarts threads
  * whenever a team changes size. */
-qb_team qb_claim_threads(int wanted, bool turns, double work) {
-    qb_team team = {.threads = 1};
-    if (launch && wanted > 1 && !forked && work > TURN_BYTES) {
+static int claim_threads(int wanted, double work, bool insists) {
+    if (launch && wanted > 1 && !forked && work > SPINNING_BYTES) {
         if (!pthread_getspecific(has_pool) && !pthread_setspecific(has_pool, &pools))
             atomic_fetch_add(&pools, 1);
-        /* Where two teams fit, at two processors a core, callers run side by side instead. */
-        if ((team.has_turn = turns && 4 * wanted > processors)) qb_take_turn();
         /* OpenMP stops spinning once its pools together outnumber the processors. */
         const bool asleep = 1 + (int64_t)atomic_load(&pools) * (wanted - 1) > processors;
-        int none = 0;
-        if (work > (asleep ? ASLEEP_BYTES : SPINNING_BYTES) &&
-            atomic_compare_exchange_strong(&busy, &none, wanted)) {
-            team.threads = wanted;
-            return team;
+        if (!asleep || work > ASLEEP_BYTES) {
+            if (atomic_fetch_add(&busy, wanted) == 0 || insists) return wanted;
+            atomic_fetch_sub(&busy, wanted);
         }
     }
     atomic_fetch_add(&busy, 1);
-    return team;
+    return 1;
 }
 
-void qb_release_threads(qb_team team) {
-    atomic_fetch_sub(&busy, team.threads);
-    if (team.has_turn) qb_pause_turn();
-}
+/* A ticket is the number of the posted loop, above the count of items that nobody has taken. While
+ * that count is not 0 the loop is unfinished, so whoever lowers it has read that loop's fields. */
+enum { COUNT_BITS = 44 };
+#define UNTAKEN(ticket) ((int64_t)((ticket) & (((uint64_t)1 << COUNT_BITS) - 1)))
 
-typedef struct {
-    qb_work *work;
-    qb_block *block;
-    int64_t items, least, threads;
-    _Atomic int64_t next;
-} queue;
+struct qb_team {
+    _Alignas(LINE) _Atomic uint64_t ticket;
+    _Atomic int64_t least, unfinished;
+    atomic_bool dismissed;
+    qb_task *task;
+    void *context;
+    int64_t items;
+    _Alignas(LINE) int threads;
+    pthread_t leader;
+    qb_lead *lead;
+    void *argument;
+};
 
-/* Runs start long, to stream memory, and shrink, so that a late thread holds nobody up. */
-static void drain(void *argument) {
-    queue *q = argument;
-    int64_t first = atomic_load(&q->next);
-    while (first < q->items) {
-        int64_t run = qb_ceil(q->items - first, 2 * q->threads * q->least) * q->least;
-        int64_t last = qb_min(first + run, q->items);
-        if (atomic_compare_exchange_weak(&q->next, &first, last)) {
-            q->work(q->block, first, last);
-            first = atomic_load(&q->next);
-        }
-    }
-}
-
-/* Does items [0, items), in runs that are multiples of `least`. */
-void qb_share(qb_work *work, qb_block *block, int64_t items, int64_t least, int threads) {
-    if (threads == 1 || items <= least) {
-        work(block, 0, items);
+/* A wait spins at first. After that the thread waited for is probably not running, and sleeping
+ * frees a processor for it. */
+static void wait_a_little(int64_t *waits) {
+    enum { SPINS = 1 << 13 };
+    if (++*waits > SPINS) {
+        nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
         return;
     }
-    queue q = {work, block, items, least, threads, 0};
-    launch(drain, &q, (unsigned)threads, 0);
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Does one run of the posted loop; false if none is left. Runs start long, to stream memory, and
+ * shrink, so that the threads finish together. */
+static bool take_run(qb_team *team) {
+    uint64_t ticket = atomic_load(&team->ticket);
+    while (UNTAKEN(ticket)) {
+        const int64_t left = UNTAKEN(ticket), least = atomic_load(&team->least);
+        const int64_t run = qb_min(left, qb_ceil(left, 2 * team->threads * least) * least);
+        if (atomic_compare_exchange_weak(&team->ticket, &ticket, ticket - (uint64_t)run)) {
+            team->task(team->context, team->items - left, team->items - left + run);
+            atomic_fetch_sub(&team->unfinished, run);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void join_team(void *argument) {
+    qb_team *team = argument;
+    if (pthread_equal(pthread_self(), team->leader)) {
+        team->lead(team, team->argument);
+        atomic_store(&team->dismissed, true);
+    }
+    for (int64_t waits = 0; !atomic_load(&team->dismissed); wait_a_little(&waits))
+        while (take_run(team)) waits = 0;
+}
+
+void qb_with_team(qb_lead *lead, void *argument, int threads, double work, bool insists) {
+    qb_team team = {.leader = pthread_self(), .lead = lead, .argument = argument};
+    team.threads = claim_threads(threads, work, insists);
+    if (team.threads == 1)
+        lead(&team, argument);
+    else
+        launch(join_team, &team, (unsigned)team.threads, 0);
+    atomic_fetch_sub(&busy, team.threads);
+}
+
+int qb_team_size(const qb_team *team) { return team->threads; }
+
+void qb_share(qb_team *team, qb_task *task, void *context, int64_t items, int64_t least) {
+    if (team->threads == 1 || items <= least) {
+        task(context, 0, items);
+        return;
+    }
+    team->task = task, team->context = context, team->items = items;
+    atomic_store_explicit(&team->least, least, memory_order_relaxed);
+    atomic_store_explicit(&team->unfinished, items, memory_order_relaxed);
+    atomic_fetch_add(&team->ticket, ((uint64_t)1 << COUNT_BITS) + (uint64_t)items);
+    while (take_run(team)) {}
+    for (int64_t waits = 0; atomic_load(&team->unfinished);) wait_a_little(&waits);
 }

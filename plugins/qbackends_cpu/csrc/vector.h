@@ -7,6 +7,7 @@
  *     narrow_add, narrow_end
  *     WIDE_OFFSET, wide_operands, wide_add
  *     table, load_table, look_up
+ * vector_decoder.h needs only REGISTERS, the loads and stores, and multiply_add.
  * For vector_prepare.h it adds nearest, larger, largest, total and wide_words.
  */
 #include "floats.h"

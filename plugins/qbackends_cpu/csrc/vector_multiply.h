@@ -187,7 +187,7 @@ INLINE void store_row(const qb_block *block, int64_t row, int64_t panel,
                       const floats totals[VECTORS]) {
     const int64_t outputs = block->weight->shape.outputs, size = qb_size(block->dtype);
     const int64_t left = outputs - panel * PANEL;
-    uint8_t tail[PANEL * 4], *y = block->y + (row * outputs + panel * PANEL) * size;
+    uint8_t tail[PANEL * 4], *y = block->y + (row * block->stride + panel * PANEL) * size;
     UNROLL for (int v = 0; v < VECTORS; v++)
         store_floats(left < PANEL ? tail : y, v * LANES, block->dtype,
                      totals[v] * block->restore[row]);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "decoder.h"
 #include "floats.h"
 
 static uint64_t state = 1;
@@ -79,14 +80,108 @@ static bool agrees(const qb_isa *isa, const qb_isa *twin) {
     qb_weight weight;
     uint8_t *data = make_weight(&weight, &shape, !draw(4));
     uint8_t *x = make_input(rows, shape.inputs, dtype), *got = malloc(size), *want = malloc(size);
-    bool good = qb_matmul(isa, &(qb_product){weight, got}, 1, dtype, rows, x, 1, false) &&
-                qb_matmul(twin, &(qb_product){weight, want}, 1, dtype, rows, x, 1, false) &&
+    bool good = qb_matmul(isa, &weight, dtype, rows, x, got, 1) &&
+                qb_matmul(twin, &weight, dtype, rows, x, want, 1) &&
                 same(got, want, rows * shape.outputs, dtype);
     if (!good)
         printf("%s differs: %d rows of dtype %d, %d->%d, %d bits in groups of %d, kind %d\n",
                isa->name, (int)rows, dtype, (int)shape.inputs, (int)shape.outputs, (int)shape.bits,
                (int)shape.group_size, weight.kind);
     free(data), free(x), free(got), free(want);
+    return good;
+}
+
+/* A random step of a decoder. Everything that it points to is freed by `free_all`. */
+static void *owned[256];
+static int owned_count;
+
+static void *own(int64_t bytes) { return owned[owned_count++] = calloc(1, (size_t)bytes); }
+
+static void free_all(void) {
+    while (owned_count) free(owned[--owned_count]);
+}
+
+static void *make_floats(int64_t count, qb_dtype dtype, float size) {
+    uint8_t *values = own(count * qb_size(dtype));
+    for (int64_t k = 0; k < count; k++) qb_store(values, k, dtype, uniform() * size);
+    return values;
+}
+
+static qb_vector make_vector(int64_t width, bool is_there) {
+    const qb_dtype dtype = (qb_dtype)draw(3);
+    return (qb_vector){is_there ? make_floats(width, dtype, 1) : NULL, dtype};
+}
+
+static qb_norm make_norm(int64_t width, bool is_there) {
+    const qb_vector weight = make_vector(width, is_there), bias = make_vector(width, draw(2));
+    return (qb_norm){weight, bias, draw(2), 1e-5, 1};
+}
+
+static qb_projection make_projection(int64_t outputs, int64_t inputs) {
+    qb_part *part = own(sizeof *part);
+    part->shape = (qb_shape){inputs, outputs, qb_min(inputs, 32), PICK(0, 4), 0, 0, 0, {0}};
+    part->shape.scale_dtype = draw(3);
+    qb_weight weight;
+    if (part->shape.bits)
+        part->data = owned[owned_count++] = make_weight(&weight, &part->shape, false);
+    else
+        part->data = make_floats(outputs * inputs, (qb_dtype)part->shape.scale_dtype, 0.2f);
+    part->bias = make_vector(outputs, draw(2));
+    return (qb_projection){part, 1, outputs};
+}
+
+static qb_model *make_model(void) {
+    qb_model *m = own(sizeof *m);
+    qb_layer *layer = own(sizeof *layer);
+    const int64_t experts = PICK(0, 3);
+    qb_mlp *mlps = own(qb_max(experts, 1) * (int64_t)sizeof *mlps);
+    m->layers = layer, m->depth = m->rotary_tables = 1, m->dtype = draw(3);
+    m->hidden = PICK(7, 32, 50), m->width = PICK(6, 16, 80), m->widest_mlp = PICK(5, 32, 41);
+    m->kv_heads = PICK(1, 2), m->heads = m->kv_heads * PICK(1, 2, 5);
+    m->rotary_width = PICK(4, m->width), m->rotates_neighbours = draw(2);
+    m->activation = draw(4), m->is_parallel = draw(2), m->attention_cap = PICK(0, 3);
+    m->active_experts = 2, m->residual_scale = 1;
+    m->norm = make_norm(m->hidden, true), m->head = make_projection(19, m->hidden);
+    layer->before_attention = make_norm(m->hidden, true);
+    layer->before_mlp = make_norm(m->hidden, true);
+    layer->key_norm = make_norm(m->width, draw(2));
+    layer->qkv = make_projection((m->heads + 2 * m->kv_heads) * m->width, m->hidden);
+    layer->out = make_projection(m->hidden, m->heads * m->width);
+    if (experts) layer->router = make_projection(experts, m->hidden);
+    for (int64_t e = 0; e < qb_max(experts, 1); e++) {
+        mlps[e].up = make_projection(m->widest_mlp * PICK(1, 2), m->hidden);
+        mlps[e].down = make_projection(m->hidden, m->widest_mlp);
+    }
+    layer->mlps = mlps, layer->window = PICK(0, 0, 5, 129), layer->scaling = 0.3;
+    return m;
+}
+
+/* The logits of a prompt and one more token. */
+static float *decode(const qb_isa *isa, const qb_model *m, const float *x, const float *rotary,
+                     int64_t rows) {
+    const int64_t page_bytes = m->kv_heads * qb_head_bytes(qb_padded(m->width));
+    uint8_t *pages[] = {own(page_bytes), own(page_bytes)}, *const *lists[] = {pages};
+    float *copy = memcpy(own(4 * rows * m->hidden), x, (size_t)(4 * rows * m->hidden));
+    float *hidden = own(4 * rows * m->hidden), *logits = own(4 * rows * m->head.outputs);
+    for (int64_t at = 0, count = rows - 1; at < rows; at += count, count = 1) {
+        const qb_run run = {count, count, at, at, lists, rotary};
+        const qb_batch batch = {m, &run, 1, copy + at * m->hidden, hidden,
+                                logits + at * m->head.outputs};
+        if (!qb_decode(isa, &batch, 1)) abort();
+    }
+    return logits;
+}
+
+static bool decodes_alike(const qb_isa *isa, const qb_isa *twin) {
+    const qb_model *m = make_model();
+    const int64_t rows = PICK(2, 5, 18, 18, 135);
+    const float *x = make_floats(rows * m->hidden, FLOAT32, 1);
+    const float *rotary = make_floats(m->rotary_width / 2 + 1, FLOAT32, 1);
+    const float *got = decode(isa, m, x, rotary, rows), *want = decode(twin, m, x, rotary, rows);
+    const bool good = isfinite(*want) && same((const uint8_t *)got, (const uint8_t *)want,
+                                              rows * m->head.outputs, FLOAT32);
+    if (!good) printf("%s decodes %d rows differently\n", isa->name, (int)rows);
+    free_all();
     return good;
 }
 
@@ -99,7 +194,7 @@ int main(int count, char **arguments) {
         if (!(*isa)->supported()) continue;
 #endif
         for (int i = 0; i < cases && isa != twin; i++)
-            if (!agrees(*isa, *twin)) return 1;
+            if (!agrees(*isa, *twin) || (i % 10 == 0 && !decodes_alike(*isa, *twin))) return 1;
         puts((*isa)->name);
     }
     return 0;

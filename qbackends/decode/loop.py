@@ -1,0 +1,132 @@
+"""The loop of ``generate`` for greedy search and sampling, with little Python between the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..integrations import decoding as hf
+from .families import Family
+from .forward import check_options, checked_input, read_batch
+from .guard import Declined
+from .interface import Run
+from .sampling import Sampler
+from .session import Session, embed
+
+
+class Loop:
+    """One call of transformers' ``_sample``. It declines, with nothing changed, or it runs."""
+
+    def __init__(self, session: Session, model: Any, family: Family, call: hf.SampleCall) -> None:
+        self.session, self.config, self.family, self.call = session, model.config, family, call
+        self.body = getattr(model, family.body)
+        settings, options = call.settings, dict(call.arguments)
+        self.given = hf.pop_cache(options)
+        self.cache = session.open(self.given)
+        if session.head_obstacle is not None:
+            raise Declined(session.head_obstacle)
+        if settings.return_dict_in_generate and (settings.output_scores or settings.output_logits):
+            raise Declined("it asks for scores or logits")
+        mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
+        options.pop("logits_to_keep", None)
+        check_options(model.config, {"return_dict": True, **options})
+        self.sampler = Sampler(call.processors, settings.do_sample)
+        self._read_criteria(call.criteria)
+
+        (rows, length), cached = call.ids.shape, self.cache.length
+        if cached and hf.mask_length(settings, mask) != length:
+            raise Declined("its input_ids do not start with the tokens in its cache")
+        limit = getattr(model.config, family.restarts_at or "", None)
+        if limit is not None and max(length - 1, cached) <= limit < self.longest:
+            raise Declined(f"it may cross config.{family.restarts_at}")
+        if limit is not None and cached <= limit < length and cached:
+            raise Declined(f"it crosses config.{family.restarts_at}")
+        if positions is None and mask is not None:
+            positions = mask.long().cumsum(-1) - 1
+        positions = None if positions is None else positions[..., cached:]
+        self.batch = read_batch(self.cache, rows, length - cached, mask, positions)
+        if max(self.batch.pads) >= length:
+            raise Declined("one of its rows is all padding")
+        x = embed(self.body, family, call.ids[:, cached:])
+        self.prompt = checked_input(session, x, rows, length - cached)
+
+    def _read_criteria(self, criteria: Sequence[Any]) -> None:
+        """The usual two are tested here. Any other is called, as transformers calls it."""
+        self.longest, self.ends, self.others = float("inf"), set[int](), []
+        self.pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        for criterion in criteria:
+            kind = f"{type(criterion).__module__}.{type(criterion).__name__}"
+            kind = kind.removeprefix("transformers.generation.stopping_criteria.")
+            if kind == "EosTokenCriteria":
+                self.ends.update(criterion.eos_token_id.flatten().tolist())
+                continue
+            if kind == "MaxLengthCriteria":
+                self.longest = min(self.longest, criterion.max_length)
+                # Past the model's own limit it also logs a reminder.
+                if criterion.max_length <= (criterion.max_position_embeddings or float("inf")):
+                    continue
+            self.others.append(criterion)
+
+    def run(self) -> Any:
+        call, session, cache, pads = self.call, self.session, self.cache, self.batch.pads
+        rows, length = call.ids.shape
+        ids = np.array(call.ids.cpu(), dtype=np.int64)
+        is_finished = np.zeros(rows, dtype=bool)
+        filler = hf.pad_token(call.settings) if self.pads_finished else None
+        runs, columns = self.batch.runs(session, cache, self.prompt, False), self.prompt.shape[1]
+        del self.prompt, self.batch
+        while True:
+            results = session.advance(cache, runs, pads, columns, True)
+            if length == ids.shape[1]:
+                ids = np.pad(ids, ((0, 0), (0, length + 64)))
+            for row, draw in enumerate(self.sampler.draws(rows)):
+                if is_finished[row] and filler is not None:
+                    token = filler
+                else:
+                    scores = self._scores(results[row][-1]).numpy()[0]
+                    token = self.sampler.choose(scores, ids[row, :length], draw)
+                ids[row, length] = token
+                is_finished[row] |= token in self.ends or length + 1 >= self.longest
+            length += 1
+            tokens = torch.tensor(ids[:, length - 1 : length], device=call.ids.device)
+            if self.others:
+                sequences = torch.tensor(ids[:, :length], device=call.ids.device)
+                for criterion in self.others:
+                    is_finished |= torch.as_tensor(criterion(sequences, None)).cpu().numpy() != 0
+            if call.streamer is not None:
+                call.streamer.put(tokens[:, 0].to("cpu", copy=True))
+            if is_finished.all():
+                break
+            runs, columns = self._next_runs(runs, tokens), 1
+        if call.streamer is not None:
+            call.streamer.end()
+        sequences = torch.tensor(ids[:, :length], device=call.ids.device)
+        wants_all = call.settings.return_dict_in_generate
+        return hf.generate_output(sequences, self.given) if wants_all else sequences
+
+    def _next_runs(self, runs: Sequence[Run], tokens: Tensor) -> list[Run]:
+        x = embed(self.body, self.family, tokens).float().contiguous()
+        counts, rotary = [run.x.shape[0] for run in runs], runs[0].rotary
+        if self.session.rotary.depends_on_length:
+            last = max(run.position + count for run, count in zip(runs, counts, strict=True))
+            rotary = self.session.rotary.at(last + 1)
+        return [
+            Run(x[row], past, run.cached + count, run.position + count, rotary, 1, run.keeps_past)
+            for row, (run, count, past) in enumerate(
+                zip(runs, counts, self.cache.pasts, strict=True)
+            )
+        ]
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        """What the model's own ``forward`` does after its head."""
+        family, config = self.family, self.config
+        logits = logits.to(self.session.engine.decoder.spec.dtype)
+        if family.caps_logits and (cap := config.final_logit_softcapping) is not None:
+            logits = torch.tanh(logits / cap) * cap
+        if family.has_multipliers:
+            logits = logits / config.logits_scaling
+        return logits.to("cpu", torch.float32)
