@@ -7,6 +7,7 @@ from ..results import TOPICS
 from . import (  # noqa: F401
     bounds,
     copies,
+    decoding,
     generation,
     hardware,
     hooks,
@@ -25,7 +26,12 @@ from . import (  # noqa: F401
 
 def for_backend(backend: type[QuantLinear]) -> dict[str, Check]:
     """Every check of ``backend`` by name, in the order to run them."""
-    found = {**CHECKS, **hooks.checks(backend), **hardware.checks(backend)}
+    found = {
+        **CHECKS,
+        **hooks.checks(backend),
+        **decoding.checks(backend),
+        **hardware.checks(backend),
+    }
 
     def order(name: str) -> tuple[bool, int, bool]:
         # The first needs a process in which the backend has never been called. A fault that
