@@ -15,15 +15,7 @@ def pytest_addoption(parser):
         default=Path(__file__).resolve().parents[2] / "shared/data/wikitext2-test.txt",
         help="the raw test split of WikiText-2, on which quality is scored",
     )
-    parser.addoption(
-        "--blocks", type=int, default=22, help="the large model's depth; 22 makes it 1.2B"
-    )
     parser.addoption("--page", type=Path, help="write the performance page to this file")
-
-
-def pytest_configure(config):
-    if config.getoption("page", None) and config.getoption("blocks") != 22:
-        raise pytest.UsageError("The page describes the 1.2B shape. Leave --blocks out.")
 
 
 @pytest.fixture

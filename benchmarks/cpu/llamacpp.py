@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -68,28 +70,35 @@ def write_gguf(model, path):
 
 def contenders(model, folder, kinds=("Q4_0", "Q8_0")):
     """name -> Llama, or nothing if llama.cpp is not installed."""
+    found = {}
+    for kind, path in quantized_files(model, folder, kinds).items():
+        found[f"llama.cpp {kind}"] = Llama(path, model.config.vocab_size)
+        path.unlink()  # the mapping outlives the name
+    return found
+
+
+def quantized_files(model, folder, kinds):
+    """kind -> path, or nothing if llama.cpp is not installed."""
     if not INSTALLED:
         return {}
     describe()
-    source, found = folder / "float16.gguf", {}
+    source, found = folder / "float16.gguf", {kind: folder / f"{kind}.gguf" for kind in kinds}
     write_gguf(model, source)
-    for kind in kinds:
-        path = folder / f"{kind}.gguf"
+    for kind, path in found.items():
         settings = api.llama_model_quantize_default_params()
         settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not quantize the model to {kind}")
-        found[f"llama.cpp {kind}"] = Llama(path, model.config.vocab_size)
-        path.unlink()  # the mapping outlives the name
     source.unlink()
     return found
 
 
 class Llama:
-    """Default settings, with torch's number of threads. Calls go straight to the C interface."""
+    """With torch's number of threads, called straight through its C interface."""
 
     def __init__(self, path, vocabulary):
         self.vocabulary = vocabulary
+        self.chats = [partial(self.chat, flash_attention=is_on) for is_on in (False, True)]
         self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         if not self.model:
             raise RuntimeError(f"llama.cpp could not load {path}")
@@ -101,23 +110,49 @@ class Llama:
     def weight_bytes(self):
         return api.llama_model_size(self.model)
 
-    def _decode(self, tokens, every=False):
-        """The logits after the last token, or after every one."""
-        ids = (api.llama_token * len(tokens))(*tokens)
-        wanted = (ctypes.c_int8 * len(tokens))(*[every] * (len(tokens) - 1), True)
-        batch = api.llama_batch_get_one(ids, len(tokens))
+    def logits(self, ids):
+        api.llama_memory_clear(api.llama_get_memory(self.context), False)
+        count = ids.shape[1]
+        tokens, wanted = (api.llama_token * count)(*ids[0].tolist()), (ctypes.c_int8 * count)()
+        wanted[:] = [True] * count
+        batch = api.llama_batch_get_one(tokens, count)
         batch.logits = wanted
         if status := api.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        shape = (len(tokens) if every else 1, self.vocabulary)
-        return np.ctypeslib.as_array(api.llama_get_logits(self.context), shape)
+        found = np.ctypeslib.as_array(api.llama_get_logits(self.context), (count, self.vocabulary))
+        return torch.from_numpy(found.copy())
 
-    def generate(self, ids, count):
-        api.llama_memory_clear(api.llama_get_memory(self.context), False)
-        tokens = ids[0].tolist()
-        for _ in range(count):
-            tokens = [int(self._decode(tokens).argmax())]
+    def chat(self, prompts, count, flash_attention):
+        """The seconds for the prompts, and for ``count`` more tokens each, as llama-batched-bench
+        runs them: all users in one batch, in a context of just the size that they need."""
+        users, length = prompts.shape
+        settings = api.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.n_ctx, settings.n_seq_max = users * (length + count + 256), users
+        settings.n_batch = max(settings.n_batch, users * length)
+        settings.flash_attn_type = int(flash_attention)
+        context = api.llama_init_from_model(self.model, settings)
+        batch = api.llama_batch_init(users * length, 0, 1)
 
-    def logits(self, ids):
-        api.llama_memory_clear(api.llama_get_memory(self.context), False)
-        return torch.from_numpy(self._decode(ids[0].tolist(), every=True).copy())
+        def step(rows, position):
+            batch.n_tokens = users * len(rows[0])
+            for at, (user, index) in enumerate(np.ndindex(users, len(rows[0]))):
+                batch.token[at], batch.pos[at] = rows[user][index], position + index
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, user
+                batch.logits[at] = index == len(rows[0]) - 1
+            if status := api.llama_decode(context, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
+            logits = np.ctypeslib.as_array(api.llama_get_logits(context), (users, self.vocabulary))
+            return logits.argmax(axis=1)[:, None].tolist()
+
+        step(prompts[:, :2].tolist(), 0)  # a new context is slow the first time
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        start = time.perf_counter()
+        tokens = step(prompts.tolist(), 0)
+        middle = time.perf_counter()
+        for position in range(length, length + count):
+            tokens = step(tokens, position)
+        end = time.perf_counter()
+        api.llama_batch_free(batch)
+        api.llama_free(context)
+        return middle - start, end - middle

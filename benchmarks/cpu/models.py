@@ -1,21 +1,28 @@
-"""Whole models as contenders. Each has ``generate``, ``logits`` and ``weight_bytes``."""
+"""Whole models as contenders. Each has ``chats``, ``logits`` and ``weight_bytes``.
+
+``chats`` has a function for each setting to try. It takes prompts [users, tokens] and a count,
+and gives the seconds to every user's first token, and then for that many more.
+"""
 
 import copy
 import os
-from functools import cache
+import statistics
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
 import torch
 import transformers
-from torch import nn
 
 import qbackends
 
 from . import llamacpp
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FREE = "transformers without matmuls"
+SIZES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
+SMALL = SIZES["135M"]
 
 
 def request(ids, count):
@@ -29,17 +36,42 @@ def request(ids, count):
     }
 
 
+class FirstToken:
+    """A streamer that waits at its first new token, to time prompts and decoding apart."""
+
+    def __init__(self, meeting):
+        self.meeting, self.calls = meeting, 0
+
+    def put(self, tokens):
+        self.calls += 1
+        if self.calls == 2:
+            self.meeting.wait()
+
+    def end(self):
+        pass
+
+
 class Transformers:
-    """A model behind transformers' own ``generate``, greedy, with default settings."""
+    """A model behind transformers' own ``generate``: greedy, with a thread for each user."""
 
     def __init__(self, model):
-        self.model = model.eval()
+        self.model, self.chats = model.eval(), [self.chat]
 
-    def generate(self, ids, count):
-        self.model.generate(**request(ids, count))
+    def chat(self, prompts, count):
+        marks = [time.perf_counter()]
+        meeting = threading.Barrier(len(prompts), lambda: marks.append(time.perf_counter()))
+
+        def answer(ids):
+            self.model.generate(**request(ids[None], count + 1), streamer=FirstToken(meeting))
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            list((pool.map if len(prompts) > 1 else map)(answer, prompts))
+        return marks[1] - marks[0], time.perf_counter() - marks[1]
 
     def logits(self, ids):
-        return self.model(ids, use_cache=False).logits[0].float()
+        """With a cache, as in ``generate``, so that a decoder computes them if there is one."""
+        cache = transformers.DynamicCache(config=self.model.config)
+        return self.model(ids, past_key_values=cache).logits[0].float()
 
     def weight_bytes(self):
         tensors = [*self.model.parameters(), *self.model.buffers()]
@@ -49,63 +81,26 @@ class Transformers:
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
-class FreeLinear(nn.Module):
-    """Returns a result that it made earlier."""
-
-    def __init__(self, outputs):
-        super().__init__()
-        self.result = cache(lambda shape: torch.randn(*shape, outputs))
-
-    def forward(self, x):
-        return self.result(x.shape[:-1])
-
-
 def twin(model):
     """A copy that shares the parameters, which replacing its layers leaves untouched."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def free(model):
-    model = twin(model)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear):
-            model.set_submodule(name, FreeLinear(module.out_features))
-    return Transformers(model)
 
 
 def ours(model, *schemes):
     return {f"qbackends {s}": Transformers(qbackends.apply(twin(model), s)) for s in schemes}
 
 
-def unfused(model, scheme):
+def without_decoder(model, scheme):
     with mock.patch.dict(os.environ, QBACKENDS_FUSE="0"):
-        return {f"{name}, not fused": found for name, found in ours(model, scheme).items()}
+        return {f"{name}, no decoder": found for name, found in ours(model, scheme).items()}
 
 
-def large_llama(blocks):
-    config = transformers.LlamaConfig(
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_hidden_layers=1,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        vocab_size=49152,
-        tie_word_embeddings=False,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    for index in range(1, blocks):  # copies are far quicker than random numbers
-        model.model.layers.append(copy.deepcopy(model.model.layers[0], {id(config): config}))
-        model.model.layers[index].self_attn.layer_idx = index
-    config.num_hidden_layers = blocks
-    return model
-
-
-def small_llama(dtype=torch.float32, **settings):
-    return transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=dtype, **settings)
+def smollm(size, dtype=torch.float32, **settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(SIZES[size], dtype=dtype, **settings)
 
 
 def small_contenders(folder):
-    model = small_llama()
+    model = smollm("135M")
     found = {**ours(model, "int4", "int8"), **llamacpp.contenders(model, folder)}
     found["float32"] = Transformers(model)
     if find_spec("bitsandbytes"):
@@ -114,34 +109,36 @@ def small_contenders(folder):
             ("NF4", {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
         ):
             config = transformers.BitsAndBytesConfig(**settings)
-            loaded = small_llama(quantization_config=config, device_map="cpu")
+            loaded = smollm("135M", quantization_config=config, device_map="cpu")
             found[f"bitsandbytes {name}"] = Transformers(loaded)
     return found
 
 
-def turns(contenders, prompt, count, fewer=()):
-    """Each contender's turn at ``count`` new tokens after ``prompt`` random ones; those in
-    ``fewer`` make a quarter as many. A unit is a token that goes through the model."""
-    ids = torch.randint(1000, 40000, (1, prompt))
+def chat(race, title, contenders, users, length, count, rounds):
+    """Race chats on random tokens. For the prompt and then for decoding, this shows the speeds,
+    readies ``race.against`` with each contender's better setting, and yields the phase's name."""
+    prompts = torch.randint(
+        1000, 40000, (users, length), generator=torch.Generator().manual_seed(0)
+    )
+    times = {(name, run): [] for name, contender in contenders.items() for run in contender.chats}
 
-    def turn(contender, count):
-        def run():
-            contender.generate(ids, count)
-            return prompt + count - 1
+    def turn(key):
+        times[key].append(key[1](prompts, count))
+        return 1
 
-        return run
-
-    return {
-        name: turn(contender, max(1, count // 4) if name.startswith(tuple(fewer)) else count)
-        for name, contender in contenders.items()
-    }
+    for _, run in times:
+        run(prompts[:, :8], 1)
+    race.run(title or "speed", {key: partial(turn, key) for key in times}, rounds, warm_up=0)
+    for index, (phase, tokens) in enumerate([("prompt", length), ("decoding", count)]):
+        race.seconds = {}
+        for (name, _), pairs in times.items():
+            found = [pair[index] / (users * tokens) for pair in pairs]
+            race.seconds[name] = min(found, race.seconds.get(name, found), key=statistics.median)
+        work = f"{title}, {phase}".removeprefix(", ")
+        medians = {name: statistics.median(found) for name, found in race.seconds.items()}
+        show_speed(race, f"{work}, tokens/s", medians)
+        yield work
 
 
 def show_speed(race, column, seconds):
     race.show(column, {name: 1 / value for name, value in seconds.items()})
-
-
-def show_setup(race, contenders):
-    sizes = {name: c.weight_bytes() / 1e6 for name, c in contenders.items() if name != FREE}
-    race.show("weights, MB", sizes)
-    race.note(llamacpp.describe() if llamacpp.INSTALLED else "llama.cpp was not installed.")

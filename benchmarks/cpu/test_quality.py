@@ -43,4 +43,4 @@ def test_quality(race, windows, tmp_path):
     race.record["title"] = "quality"
     race.show("KL, nats a token", kl)
     race.show("perplexity", {name: math.exp(value) for name, value in surprise.items()})
-    race.target("KL of qbackends int8", kl["qbackends int8"], most=0.008)
+    race.target("KL of qbackends int8", kl["qbackends int8"], most=0.005)
