@@ -109,7 +109,8 @@ class QuantLinear(torch.nn.Module):
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
         """Optional: ``weight * (x * rsqrt(mean(x * x) + eps))`` in one step, as a new tensor.
 
-        The arguments are unchecked; None passes. It is used only if it gives torch's own bits.
+        The arguments are unchecked; None passes. It must give torch's own bits. The core calls
+        neither this nor the next two: a ``decode.Decoder`` runs the whole step instead.
         """
         return None
 
