@@ -1,5 +1,7 @@
 """Run a backend at a layer's real shape before trusting it with that layer."""
 
+from dataclasses import replace
+
 import torch
 
 from . import samples, tolerance
@@ -10,6 +12,9 @@ ROWS = (1, 5, 40)
 """Kernels usually have one path for decoding, one for small batches and one for prompts."""
 ACCELERATOR_ROWS = (1, 2, 5, 20, 40, 160)
 """A GPU kernel has more, and hands the longest inputs to the vendor's library, which can fail."""
+PERIOD = 251
+"""The rows of a trial's weight repeat after this many, so that every output is checked at the cost
+of a small exact product. It is prime, so that a wrong stride or a wrapped offset still shows."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -36,13 +41,14 @@ def refusal(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
 
 
 def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
-    kernel = backend(samples.random_weight(spec), spec)
-    weight = samples.random_weight(spec)  # a copy that the kernel cannot have touched
+    distinct = samples.random_weight(replace(spec, out_features=min(spec.out_features, PERIOD)))
+    repeats = torch.arange(spec.out_features, device=spec.device) % PERIOD
+    kernel = backend(distinct.select(repeats), spec)
     counts = ROWS if spec.device.type == "cpu" else ACCELERATOR_ROWS
     x = samples.exact_input(spec, max(counts))
     # The exact product costs more than the kernel's, so only these rows are compared.
     compared = sorted({0, *(rows - 1 for rows in counts)})
-    exact, bound = tolerance.expected(x[compared], weight)
+    exact, bound = (t[:, repeats.cpu()] for t in tolerance.expected(x[compared], distinct))
     for rows in counts:
         y = kernel.matmul(x[:rows].clone())
         if (y.shape, y.dtype, y.device) != ((rows, spec.out_features), x.dtype, x.device):
@@ -56,17 +62,19 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
         if fault is not None:
             return f"for {rows} rows, {fault}"
     index = torch.tensor([spec.out_features - 1, 0, spec.out_features // 2], device=spec.device)
-    values = weight.select(index).dequantize()
+    values = distinct.select(repeats[index]).dequantize()
     # A tied embedding reads every token through it.
     if backend.rows is not QuantLinear.rows and not kernel.rows(index).allclose(values, 1e-6, 0):
         return "rows() does not give the weight's rows"
     if not _differentiates_right(kernel, index, values):
         return "input_gradient() does not give the gradient"
     # Saving and fallback go through unpack, so a wrong one would lose the weight for good.
-    del weight  # for a large head, one more copy here would be the peak of a whole load
-    unpacked = kernel.unpack().blocks()
+    unpacked = kernel.unpack()
     del kernel
-    for (_, ours), (_, theirs) in zip(samples.random_weight(spec).blocks(), unpacked, strict=True):
+    if unpacked.out_features != spec.out_features:
+        return "unpack() does not give back the weight"
+    for block, theirs in unpacked.blocks():
+        ours = distinct.select(repeats[block])
         same = all(torch.equal(t, theirs.tensors()[name]) for name, t in ours.tensors().items())
         if not same and not torch.equal(ours.dequantize(), theirs.dequantize()):
             return "unpack() does not give back the weight"
