@@ -44,9 +44,8 @@ class Layout:
     def pack(self, weight: QuantWeight) -> Tensor:
         scales, zeros, _ = self._sections()
         panels = allocate(*self.size())
-        panels[:, ::LINE] = 0  # the first touch of new pages is slow, and torch shares it out
-        packed = weight.packed.contiguous()
-        native.pack_codes(self.to_bytes(), panels.data_ptr(), panels.nbytes, packed.data_ptr())
+        packed, where = weight.packed.contiguous(), (panels.data_ptr(), panels.nbytes)
+        native.pack_codes(self.to_bytes(), *where, packed.data_ptr(), torch.get_num_threads())
         panels[:, scales].view(self.scale_dtype).copy_(_interleaved(weight.scales.detach()))
         if weight.zeros is not None:
             panels[:, zeros] = _interleaved(weight.zeros)

@@ -136,7 +136,7 @@ class Linear(state.SavesWeight, nn.Linear):
             except Exception:  # the checked path tells a bad input from a failed backend
                 y = None
             if y is not None:
-                return y if bias is None else biased(y, bias)
+                return y if bias is None else _biased(y, bias)
         return self._checked_forward(input, bias)
 
     def _checked_forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -170,7 +170,7 @@ class Linear(state.SavesWeight, nn.Linear):
         else:
             y = self._matmul(kernel, x)
         if bias is not None:
-            y = biased(y, bias)
+            y = _biased(y, bias)
         return y.reshape(*shape[:-1], spec.out_features)
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -432,7 +432,7 @@ class Linear(state.SavesWeight, nn.Linear):
         return object.__new__, (type(self),), self._without_kernel() | {"_shared": shared}
 
 
-def biased(y: Tensor, bias: Tensor) -> Tensor:
+def _biased(y: Tensor, bias: Tensor) -> Tensor:
     """``y + bias``, in the dtype of ``y``."""
     total = y + bias
     return total if total.dtype is y.dtype else total.to(y.dtype)

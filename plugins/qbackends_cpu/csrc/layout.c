@@ -30,11 +30,18 @@ static inline void pack_chunk(uint8_t *to, const uint8_t *from, int bits) {
     }
 }
 
-/* Copies canonical rows of codes into panels that hold zeros. */
-void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed) {
+typedef struct {
+    const qb_weight *weight;
+    uint8_t *data;
+    const uint8_t *packed;
+} packing;
+
+static void pack_panel(const qb_weight *weight, uint8_t *data, const uint8_t *packed, int64_t index) {
     const int bits = (int)weight->shape.bits;
     const int64_t row_bytes = qb_ceil(weight->shape.inputs * bits, 32) * 4;
-    for (int64_t row = 0; row < weight->shape.outputs; row++) {
+    const int64_t end = qb_min((index + 1) * PANEL, weight->shape.outputs);
+    memset(data + index * weight->panel_bytes, 0, (size_t)weight->panel_bytes);
+    for (int64_t row = index * PANEL; row < end; row++) {
         const uint8_t *from = packed + row * row_bytes;
         uint8_t *to = data + row / PANEL * weight->panel_bytes + weight->codes_at + row % PANEL * 4;
         for (int64_t at = 0; at < row_bytes; at += 4 * bits, to += bits * LINE) {
@@ -50,6 +57,24 @@ void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed
             }
         }
     }
+}
+
+static void pack_panels(void *context, int64_t first, int64_t last) {
+    const packing *p = context;
+    for (int64_t index = first; index < last; index++)
+        pack_panel(p->weight, p->data, p->packed, index);
+}
+
+/* The first touch of a new page is slow, so each thread takes about a huge page at a time. */
+static void lead_packing(qb_team *team, void *context) {
+    const qb_weight *weight = ((const packing *)context)->weight;
+    qb_share(team, pack_panels, context, weight->panels, qb_ceil(1 << 20, weight->panel_bytes));
+}
+
+/* Copies canonical rows of codes into panels, and zeroes the rest of each. */
+void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed, int threads) {
+    packing p = {weight, data, packed};
+    qb_with_team(lead_packing, &p, threads, (double)(weight->panels * weight->panel_bytes), false);
 }
 
 static inline void read_chunk(const uint8_t *from, int bits, uint8_t codes[CHUNK]) {

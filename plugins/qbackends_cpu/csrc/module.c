@@ -100,14 +100,13 @@ static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t given)
 
 static PyObject *pack_codes(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     qb_weight weight;
-    int64_t packed;
-    if (!parse(args, given, &weight, &packed, 1)) return NULL;
-    if (weight.panels && !packed) return refuse("the codes have no memory");
-    uint8_t *data = (uint8_t *)weight.data;
-    const size_t size = (size_t)(weight.panels * weight.panel_bytes);
+    enum { PACKED, THREADS, COUNT };
+    int64_t n[COUNT];
+    if (!parse(args, given, &weight, n, COUNT)) return NULL;
+    if (weight.panels && !n[PACKED]) return refuse("the codes have no memory");
     Py_BEGIN_ALLOW_THREADS;
-    if (size) memset(data, 0, size);
-    qb_pack_codes(&weight, data, address(packed));
+    qb_pack_codes(&weight, (uint8_t *)weight.data, address(n[PACKED]),
+                  threads_within_reason(n[THREADS]));
     Py_END_ALLOW_THREADS;
     Py_RETURN_NONE;
 }

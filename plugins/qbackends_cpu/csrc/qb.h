@@ -119,7 +119,7 @@ extern const qb_isa *const qb_isas[];
 
 /* layout.c */
 bool qb_describe(qb_weight *weight, const qb_shape *shape, const uint8_t *data);
-void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed);
+void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed, int threads);
 void qb_read_codes(const qb_weight *weight, const uint8_t *panel, int64_t chunk, int lane,
                    uint8_t codes[CHUNK]);
 void qb_read_row(const qb_weight *weight, int64_t row, float *out);
