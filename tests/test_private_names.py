@@ -90,7 +90,7 @@ def names_in_torch():
     parameter = torch.nn.Parameter(torch.zeros(1).as_subclass(type("Sub", (torch.Tensor,), {})))
     owners = (
         *(torch, torch._C, torch.utils, torch.autograd.forward_ad, torch.ops.aten.add.Tensor),
-        *(parameter, torch.nn.Identity().state_dict()),
+        *(parameter, torch.nn.Identity().state_dict(), torch.nn.modules.module),
         torch.compile(torch.nn.Identity(), backend="eager"),
     )
     return {name for owner in owners for name in object.__dir__(owner)} | set(owners[-1]._modules)
@@ -122,6 +122,8 @@ def test_each_private_name_still_exists(file):
     known = names_in_torch()
     if file != "integrations/pytorch.py":
         known = words_in("transformers") | words_in("accelerate") | RETIRED
+    if file == "integrations/decoding.py":
+        known = known | names_in_torch()
     assert (foreign(TREES[file]) | overrides) - known == set()
 
 

@@ -108,7 +108,12 @@ FROZEN = {
     "qbackends.weight.QuantWeight",
 }
 """The names that pickles refer to. Each must be importable in every later release."""
-FROZEN_SINCE = {"qbackends.integrations.peft.Ties"}
+FROZEN_SINCE = {
+    "qbackends.decode.attach.Decoding",
+    "qbackends.decode.attach.Generate",
+    "qbackends.decode.session.Holder",
+    "qbackends.integrations.peft.Ties",
+}
 """The names that later pickles refer to as well."""
 
 
