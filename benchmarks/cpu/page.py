@@ -13,13 +13,22 @@ from . import tables
 PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
 SECTIONS = {
     "layer": ("test_rows",),
-    "large": ("test_large",),
-    "small": ("test_small::test_prompt", "test_small::test_decoding", "test_quality"),
+    "chat": ("test_chat::test_chat", "test_beside_a_busy_process"),
+    "peers": ("test_peers",),
+    "sampling": ("test_sampling",),
+    "drafts": ("test_drafts",),
+    "footprint": ("test_footprint",),
+    "small": ("test_small::test_speed", "test_quality"),
     "experts": ("test_experts",),
-    "callers": ("test_callers",),
     "compiled": ("test_compiled",),
 }
-PLACES = {"layer": "one layer", "large": "1.2B", "small": "SmolLM2", "callers": "SmolLM2"}
+PLACES = {
+    "chat": "chat",
+    "sampling": "sampling",
+    "footprint": "a new process",
+    "small": "SmolLM2",
+    "layer": "one layer",
+}
 PAIRS = [
     ("qbackends int4", "llama.cpp Q4_0"),
     ("qbackends int8", "llama.cpp Q8_0"),
@@ -37,7 +46,7 @@ def write(path, records):
     folder = path.with_suffix("")
     folder.mkdir(exist_ok=True)
     sections = by_section(store(folder / "figures.json", records))
-    for name, plot in (("layer", plots.rows), ("large", plots.bars), ("small", plots.bars)):
+    for name, plot in (("layer", plots.rows), ("chat", plots.ratios), ("small", plots.bars)):
         if sections[name]:
             plot(tables.columns(sections[name]), folder / f"{name}.svg")
     path.write_text(render(folder), encoding="utf-8")
@@ -50,7 +59,8 @@ def render(folder):
     parts = {"setup": saved["setup"], "folder": folder.name, "losses": losses(sections)}
     for name, found in sections.items():
         notes = dict.fromkeys(note for record in found for note in record["notes"])
-        body = tables.figures(found) if found else "Not measured."
+        draw = tables.by_column if name in ("chat", "peers") else tables.figures
+        body = draw(found) if found else "Not measured."
         parts[name] = "\n\n".join([body, *notes])
     parts["targets"] = tables.targets(
         {"targets": [t | {"what": f"{PLACES[name]}, {t['what']}"} for t in record["targets"]]}
@@ -95,7 +105,7 @@ def losses(sections):
     """A table of the figures in which a rival beats the scheme of ours that is most like it."""
     rows = [
         [PLACES[section], column, ours, rival]
-        for section in ("layer", "large", "small")
+        for section in ("chat", "small", "layer")
         for column, values in tables.columns(sections[section]).items()
         for ours, rival in PAIRS
         if ours in values and rival in values and column != "perplexity"

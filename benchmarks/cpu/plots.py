@@ -55,3 +55,24 @@ def bars(columns, path):
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
     save(figure, path)
+
+
+@matplotlib.rc_context(STYLE)
+def ratios(columns, path):
+    """Our int4 over llama.cpp's Q4_0, with a panel for prompts and one for decoding."""
+    figure = Figure((7.5, 2.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, phase in zip(panels, ("prompt", "decoding"), strict=True):
+        gains = {
+            name.partition(f", {phase}")[0]: speeds["qbackends int4"] / speeds["llama.cpp Q4_0"]
+            for name, speeds in columns.items()
+            if phase in name and "llama.cpp Q4_0" in speeds
+        }
+        drawn = axes.barh(list(gains), list(gains.values()), color=COLOURS["qbackends"])
+        axes.bar_label(drawn, fmt="%.1f", padding=2)
+        axes.axvline(1, color=COLOURS["llama.cpp"])
+        axes.set(title=phase, xticks=[1], xticklabels=["llama.cpp Q4_0"])
+        axes.margins(x=0.15)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    save(figure, path)

@@ -24,6 +24,14 @@ def figures(records):
     return table(["", *found], rows)
 
 
+def by_column(records):
+    """The same turned over, for races with many figures and few contenders."""
+    found = columns(records)
+    names = dict.fromkeys(name for values in found.values() for name in values)
+    rows = [[work, *(number(values.get(name)) for name in names)] for work, values in found.items()]
+    return table(["", *names], rows)
+
+
 def verdict(target):
     if "excuse" in target:
         return f"skipped: {target['excuse']}"
