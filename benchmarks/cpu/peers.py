@@ -89,7 +89,8 @@ PEERS = {
         "ik_llama",
         to_gguf,
         [{"flash_attention": False}, {"flash_attention": True}],
-        "repacked at run time, with flash attention on or off",
+        "repacked at run time, with flash attention on or off. It is the published wheel, which on "
+        "x86 goes no further than AVX2, because the source package does not build",
     ),
     "mistral.rs 4-bit": Peer(
         "mistralrs",
