@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import inf
+from math import inf, isfinite
 from typing import Any
 
 import numpy as np
@@ -53,15 +53,14 @@ def _min_p(share: float, scores: Scores) -> Ids:
 
 
 def _top_p(mass: float, scores: Scores) -> Ids:
-    weights = np.exp(scores - scores.max())
-    spare = (1 - mass) * float(weights.sum())
+    weights = scores - scores.max()
+    total = float(np.exp(weights, out=weights).sum())
     # All the weights under this add up to less than can be spared, so they need no sorting.
-    is_large = weights >= min(spare / len(weights), 1)
-    large = np.flatnonzero(is_large)
+    large = np.flatnonzero(weights >= min((1 - mass) * total / len(weights), 1))
     candidates = weights[large]
     ascending = np.sort(candidates)
-    spare -= float((weights * ~is_large).sum())
-    cut = min(int(ascending.cumsum(dtype=np.float64).searchsorted(spare, "right")), len(large) - 1)
+    sums = ascending.cumsum(dtype=np.float64)
+    cut = min(int(sums.searchsorted(sums[-1] - mass * total, "right")), len(large) - 1)
     stays = candidates >= ascending[cut]
     # Of equal weights, a sort in ascending order removes the first.
     tied = np.flatnonzero(candidates == ascending[cut])
@@ -94,7 +93,7 @@ class Sampler:
         """The tokens that may be drawn (None for all), and their unnormalized probabilities."""
         for edit in self.edits:
             edit(scores, sequence)
-        if not np.isfinite(scores.max()):
+        if not isfinite(scores.max()):
             raise InputError(
                 "Cannot sample: the model's logits hold NaN or inf, or every token is ruled out. "
                 "Look for such values in its weights and inputs."
