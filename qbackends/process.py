@@ -1,6 +1,7 @@
 """Helpers that keep state valid when the process is interrupted, forks, or starts a worker."""
 
 import os
+import threading
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
@@ -17,11 +18,26 @@ def complete(step: Callable[[], T]) -> T:
         raise
 
 
+def in_child(function: Callable[[], object]) -> Callable[[], object]:
+    """Call ``function`` in every forked child, before it has any other thread."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+    return function
+
+
 def fork_safe(lock: T) -> T:
     """``lock``, released in a forked child, which lacks the thread that may have held it."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    in_child(lambda: lock._at_fork_reinit())  # type: ignore[attr-defined]
     return lock
+
+
+_thread = threading.local()
+in_child(lambda: setattr(_thread, "has_forked", True))
+
+
+def survived_fork() -> bool:
+    """Whether this is a forked child's first thread."""
+    return hasattr(_thread, "has_forked")
 
 
 def kept_for_worker(tensors: T) -> T:

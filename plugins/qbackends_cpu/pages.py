@@ -6,8 +6,10 @@ to goes on in place, and any other first takes a copy of that page.
 
 from __future__ import annotations
 
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,6 +32,11 @@ class Geometry:
     """Each block's list, and its index in that list's pages."""
     heads: int
     width: int
+    spare: defaultdict[int, deque[Tensor]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=2)), compare=False
+    )
+    """The memory of freed pages, by depth. Drafts and beams take and free one at each step, and
+    the system would clear new memory first."""
 
     @classmethod
     def of(cls, spec: DecoderSpec) -> Geometry:
@@ -52,8 +59,20 @@ class Page:
 
     def __init__(self, geometry: Geometry, depth: int) -> None:
         self.geometry, self.filled = geometry, 0
-        self.bytes = allocate(depth * geometry.heads, geometry.head_bytes)
+        try:
+            self.bytes = geometry.spare[depth].pop()
+        except IndexError:
+            with torch.inference_mode(False):  # its next user may be in any mode
+                self.bytes = allocate(depth * geometry.heads, geometry.head_bytes)
         self.address = self.bytes.data_ptr()
+        weakref.finalize(self, geometry.spare[depth].append, self.bytes)
+
+    def copy_start(self, source: Page, tokens: int) -> None:
+        """Take the first ``tokens`` of ``source``, in whole strips, and all its scales."""
+        half = 2 * PAGE * self.geometry.padded
+        size = 2 * -(-tokens // PANEL) * PANEL * self.geometry.padded
+        for part in (slice(size), slice(half, half + size), slice(2 * half, None)):
+            self.bytes[:, part] = source.bytes[:, part]
 
     def sections(self, slot: int | slice) -> tuple[Tensor, Tensor, Tensor]:
         """Views of the keys [heads, 8, 16, width], values of the same shape, and scales."""
@@ -82,7 +101,7 @@ class Pages(KeyValues):
                 raise ValueError("The cache no longer holds the tokens that this step attends to.")
             if cached % PAGE and (last := pages[-1]) and last.filled != cached % PAGE:
                 pages[-1] = copy = Page(geometry, depth)
-                copy.bytes.copy_(last.bytes)
+                copy.copy_start(last, cached % PAGE)
             elif cached % PAGE and not pages[-1]:  # a window of one token needs none of it
                 pages.pop()
             pages += [Page(geometry, depth) for _ in range(len(pages), -(-length // PAGE))]

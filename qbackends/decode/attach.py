@@ -34,7 +34,8 @@ def attach(model: nn.Module) -> None:
     for module in list(model.modules()):
         if isinstance(vars(module).get("generate"), Generate):
             del module.generate
-        if isinstance(module, Decoding) and "_origin" in vars(type(module)):
+        # A body that is given alone still belongs to its model, and follows its own changes.
+        if isinstance(module, Decoding) and "_origin" in vars(type(module)) and module is not model:
             module.__class__ = module._origin[1]  # type: ignore[assignment]
             vars(module).pop(_HOLDER, None)
     for module in list(model.modules()):
@@ -58,8 +59,10 @@ def _obstacle(model: nn.Module) -> str | None:
     if type(body).__module__ != type(model).__module__ or isinstance(body, Decoding):
         return f"its body is a {type(body).__name__}, which is not the family's own"
     backends = {layer.backend for layer in body.modules() if isinstance(layer, Linear)}
+    if not backends:
+        return "none of its blocks is quantized"
     if not any(kind.automatic for n, kind in registry.discover().decoders.items() if n in backends):
-        return f"no decoder serves layers on {', '.join(sorted(backends)) or 'no backend'}"
+        return f"no decoder serves layers on {', '.join(sorted(backends))}"
     return None
 
 
@@ -76,12 +79,14 @@ def describe_path(model: nn.Module) -> str | None:
             _obstacle(found) or "QBACKENDS_FUSE was 0, or apply has not seen it on this backend"
         )
         return f"the model's own code, since {reason}"
+    if not is_plain():
+        return "the model's own code, while autocast or a torch mode is on"
     session = body.session(found)
     if session.obstacle is not None:
         return f"the model's own code, since {session.obstacle}"
     text = f"the {session.engine.decoder.name} decoder"
     if session.last_declined is not None:
-        text += f". A call was left to transformers, since {session.last_declined}"
+        text += f". An earlier call was left to transformers, since {session.last_declined}"
     return text
 
 
@@ -170,6 +175,8 @@ class Generate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, kind = self.__self__, self.kind
         is_watched = hf.has_hooks(model) or hf.has_global_hooks() or "forward" in self.fields
+        # Other people's loops and wrappers get the model itself, not a stand-in.
+        is_watched |= kwargs.get("custom_generate") is not None or not is_original(kind.generate)
         if type(model) is self.kind and not is_watched:
             model = self._stand_in(_with_loop(kind))
         return type(model).generate(model, *args, **kwargs)
@@ -197,6 +204,6 @@ def _sample(model: Any, call: hf.SampleCall) -> Any:
                 raise Declined(f"{name} has been patched")
         loop = Loop(session, model, family, call)
     except Declined as reason:
-        session.note(Declined(f"{reason} (its steps may still have run on the decoder)"))
+        session.note(Declined(f"{reason} (transformers' loop uses the decoder where it can)"))
         return None
     return loop.run()

@@ -120,8 +120,12 @@ class Cache:
     """A ``DynamicCache`` during one call. Nothing in it changes before ``write``."""
 
     def __init__(self, cache: Any, decoder: Decoder, owner: object) -> None:
-        if type(cache) is not DynamicCache or cache.offloading:
-            raise Declined(f"its cache is a {type(cache).__name__}, not a plain DynamicCache")
+        if cache is None:
+            raise Declined("it has no cache")
+        if type(cache) is not DynamicCache:
+            raise Declined(f"its cache is a {type(cache).__name__}, not a DynamicCache")
+        if cache.offloading or any("update" in vars(each) for each in (cache, *cache.layers)):
+            raise Declined("its cache is offloaded, or has been patched")
         blocks = decoder.spec.blocks
         self.cache, self.decoder, self.owner = cache, decoder, owner
         self.layers: list[Any] = cache.layers
@@ -185,7 +189,12 @@ class Cache:
             ):
                 held = min(held, window - 1)
             layer.show(view, held)
-        self.cache.layers, self.length, self.pasts = self.layers, length, view.pasts
+        self.cache.layers, self.length, self.view = self.layers, length, view
+
+    def is_as_written(self) -> bool:
+        """Whether nobody has read or edited the cache since ``write``."""
+        layers = self.cache.layers
+        return layers is self.layers and all(vars(x).get("view") is self.view for x in layers)
 
     def _make_viewing(self, layer: Any, block: int, view: View, held: int) -> None:
         spec = self.decoder.spec

@@ -6,15 +6,16 @@ worker thread. So no caller ever runs another's work, and its Ctrl-C cannot harm
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import monotonic
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from ..process import in_child, survived_fork
 from .interface import Decoder, KeyValues, Run
 
 CHUNK_ROWS = 256
@@ -22,7 +23,7 @@ CHUNK_ROWS = 256
 SHARED_CHUNK_ROWS = 48
 """The same while others are decoding, whose next token waits for these rows."""
 FEW_ROWS = 16
-"""A run this short counts as decoding. The oldest prompt gets at least this much of each step."""
+"""A job this short counts as decoding. The oldest prompt gets at least this much of each step."""
 LONGEST_WAIT = 0.02
 """The seconds that the worker will wait for the callers it has just answered to ask again."""
 LONE_STEPS = 8
@@ -40,6 +41,7 @@ class Job:
         self.results: list[list[Tensor]] = [[] for _ in runs]
         self.answer: SimpleQueue[BaseException | None] = SimpleQueue()
         self.is_abandoned = False
+        self.is_decoding = max(self.rows) == 1 or sum(self.rows) <= FEW_ROWS
 
     def next_run(self, index: int, rows: int) -> Run:
         run, left = self.runs[index], self.left[index]
@@ -57,13 +59,15 @@ class Job:
         )
 
 
-def schedule(jobs: Sequence[Job]) -> list[tuple[Job, int, int]]:
-    """The next step, as (job, run, rows): short runs whole, then prompts, the shortest first."""
+def schedule(jobs: Sequence[Job], is_shared: bool = False) -> list[tuple[Job, int, int]]:
+    """The next step, as (job, run, rows): decoding jobs whole, then prompts, the shortest first.
+
+    ``is_shared`` says that a caller is decoding, though it may have no job at this moment.
+    """
     waiting = [(job, i, left) for job in jobs for i, left in enumerate(job.left) if left]
-    step = [entry for entry in waiting if entry[2] <= FEW_ROWS]
-    prompts = [entry for entry in waiting if entry[2] > FEW_ROWS]
-    is_shared = any(max(job.rows) <= FEW_ROWS for job in jobs)
-    room = SHARED_CHUNK_ROWS if is_shared else CHUNK_ROWS
+    step = [entry for entry in waiting if entry[0].is_decoding]
+    prompts = [entry for entry in waiting if not entry[0].is_decoding]
+    room = SHARED_CHUNK_ROWS if step or is_shared else CHUNK_ROWS
     for job, index, left in sorted(prompts, key=lambda entry: entry[2]):
         rows = min(left, max(room, FEW_ROWS if (job, index) == prompts[0][:2] else 0))
         if rows > 0:
@@ -77,21 +81,24 @@ class Engine:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
-        self._reset()
+        self.reset()
+        _engines.add(self)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        """Forget every other thread, as a forked child must."""
+        self.decoding: set[int] = set()
+        """The ids of the loops that are past their prompts."""
         self._stepping, self._handing = threading.Lock(), threading.Lock()
         self._inbox: SimpleQueue[Job] = SimpleQueue()
         self._worker: threading.Thread | None = None
-        self._process = os.getpid()
 
     def run(self, job: Job) -> None:
         """Finish ``job``, or raise what its own rows raise."""
-        if self._process != os.getpid():  # a forked child has none of the other threads
-            self._reset()
-        while any(job.left) and self._worker is None and not self._stepping.locked():
+        # The thread that called fork has lost its OpenMP pool, but the worker gets a new one.
+        may_step = not survived_fork()
+        while may_step and any(job.left) and self._worker is None and not self._stepping.locked():
             with self._stepping:
-                self._step(schedule([job]))
+                self._step(schedule([job], bool(self.decoding)))
         if not any(job.left):
             return
         try:
@@ -153,14 +160,15 @@ class Engine:
     def _step_for(self, jobs: Sequence[Job]) -> None:
         """One step. If it fails, each job tries alone, so that an error reaches only its cause."""
         try:
-            self._step(schedule(jobs))
+            self._step(schedule(jobs, bool(self.decoding)))
         except BaseException as error:
             if len(jobs) == 1:
                 jobs[0].answer.put(error)
                 jobs[0].left = []
                 return
             for job in jobs:
-                self._step_for([job])
+                if any(job.left):
+                    self._step_for([job])
 
     def _step(self, step: Sequence[tuple[Job, int, int]]) -> None:
         runs = [job.next_run(index, rows) for job, index, rows in step]
@@ -179,3 +187,12 @@ class Engine:
             job.pasts[index] = past
             job.left[index] -= rows
             start += run.kept
+
+
+_engines: WeakSet[Engine] = WeakSet()
+
+
+@in_child
+def _reset_engines() -> None:
+    for engine in _engines:
+        engine.reset()

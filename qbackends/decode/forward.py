@@ -70,7 +70,7 @@ def check_options(config: Any, options: Mapping[str, Any]) -> None:
             raise Declined(f"it asks for {name}")
     for name, value in options.items():
         is_default = value is None or (value is True and name in ("use_cache", "return_dict"))
-        if not is_default and name not in _OUTPUTS:
+        if not is_default and name not in (*_OUTPUTS, *hf.IDLE_ARGUMENTS):
             raise Declined(f"it has the argument {name}")
     if options.get("return_dict") is None and not config.return_dict:
         raise Declined("config.return_dict is off")

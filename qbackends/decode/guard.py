@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from copy import deepcopy
-from functools import cache
 from itertools import chain
 from operator import is_
 from types import FunctionType
@@ -41,7 +39,6 @@ def check_functions(kind: type) -> None:
             raise Declined(f"{kind.__module__}.{name} has been patched")
 
 
-@cache
 def is_original(function: Any) -> bool:
     """Whether a function, and each one that it wraps, was defined by torch, transformers or us."""
     if not isinstance(function, FunctionType):
@@ -59,23 +56,23 @@ class Snapshot:
         self.modules = [module for root in roots for module in root.modules()]
         self.classes = list(set(map(type, self.modules)))
         self.dicts = [found for module in self.modules for found in hf.dicts_of(module)]
-        self.dicts += [*hf.global_dicts(), vars(sys.modules[home])]
+        self.dicts.append(vars(sys.modules[home]))
         self.tensors = [
             tensor
             for module in self.modules
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
             if type(tensor) in (Tensor, nn.Parameter)
         ]
-        self.config, self.settings = config, deepcopy(vars(config))
+        self.config, self.settings = config, _settings(vars(config))
         self.objects, self.addresses = self._objects(), self._addresses()
 
     def _objects(self) -> list[Any]:
         values = chain.from_iterable(map(dict.values, self.dicts))
         code = [getattr(kind, name, None) for kind in self.classes for name in _METHODS]
-        return [*values, *map(type, self.modules), *code]
+        return [*values, *map(type, self.modules), *code, *hf.global_objects()]
 
-    def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.tensors))
+    def _addresses(self) -> list[Any]:
+        return [*map(Tensor.data_ptr, self.tensors), *map(Tensor.stride, self.tensors)]
 
     def is_current(self, config: Any) -> bool:
         now = self._objects()
@@ -84,8 +81,17 @@ class Snapshot:
             and all(map(is_, now, self.objects))
             and self._addresses() == self.addresses
             and config is self.config
-            and vars(config) == self.settings
+            and _settings(vars(config)) == self.settings
         )
 
 
 _METHODS = ("forward", "matmul")
+
+
+def _settings(value: Any) -> Any:
+    """A copy of what JSON could hold. A decoder reads nothing else from a config."""
+    if isinstance(value, dict):
+        return {key: _settings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_settings, value))
+    return value if value is None or isinstance(value, str | int | float) else id(value)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from ..integrations import decoding as hf
 from .families import Family
 from .forward import check_options, checked_input, read_batch
 from .guard import Declined
-from .interface import Run
+from .interface import KeyValues, Run
 from .sampling import Sampler
 from .session import Session, embed
 
@@ -32,7 +33,8 @@ class Loop:
         if settings.return_dict_in_generate and (settings.output_scores or settings.output_logits):
             raise Declined("it asks for scores or logits")
         mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
-        options.pop("logits_to_keep", None)
+        if isinstance(options.get("logits_to_keep"), int):
+            del options["logits_to_keep"]
         check_options(model.config, {"return_dict": True, **options})
         self.sampler = Sampler(call.processors, settings.do_sample)
         self._read_criteria(call.criteria)
@@ -72,15 +74,22 @@ class Loop:
             self.others.append(criterion)
 
     def run(self) -> Any:
-        call, session, cache, pads = self.call, self.session, self.cache, self.batch.pads
+        try:
+            return self._generate()
+        finally:
+            self.session.engine.decoding.discard(id(self))
+
+    def _generate(self) -> Any:
+        call, session, pads = self.call, self.session, self.batch.pads
         rows, length = call.ids.shape
-        ids = np.array(call.ids.cpu(), dtype=np.int64)
+        ids = call.ids.cpu().numpy().astype(np.int64)
         is_finished = np.zeros(rows, dtype=bool)
         filler = hf.pad_token(call.settings) if self.pads_finished else None
-        runs, columns = self.batch.runs(session, cache, self.prompt, False), self.prompt.shape[1]
+        runs = self.batch.runs(session, self.cache, self.prompt, False)
+        columns = self.prompt.shape[1]
         del self.prompt, self.batch
         while True:
-            results = session.advance(cache, runs, pads, columns, True)
+            results = session.advance(self.cache, runs, pads, columns, True)
             if length == ids.shape[1]:
                 ids = np.pad(ids, ((0, 0), (0, length + 64)))
             for row, draw in enumerate(self.sampler.draws(rows)):
@@ -92,15 +101,17 @@ class Loop:
                 ids[row, length] = token
                 is_finished[row] |= token in self.ends or length + 1 >= self.longest
             length += 1
-            tokens = torch.tensor(ids[:, length - 1 : length], device=call.ids.device)
             if self.others:
                 sequences = torch.tensor(ids[:, :length], device=call.ids.device)
                 for criterion in self.others:
                     is_finished |= torch.as_tensor(criterion(sequences, None)).cpu().numpy() != 0
+                ids[:, :length] = sequences.cpu().numpy()  # a criterion may edit them
+            tokens = torch.tensor(ids[:, length - 1 : length], device=call.ids.device)
             if call.streamer is not None:
                 call.streamer.put(tokens[:, 0].to("cpu", copy=True))
             if is_finished.all():
                 break
+            session.engine.decoding.add(id(self))
             runs, columns = self._next_runs(runs, tokens), 1
         if call.streamer is not None:
             call.streamer.end()
@@ -116,10 +127,24 @@ class Loop:
             rotary = self.session.rotary.at(last + 1)
         return [
             Run(x[row], past, run.cached + count, run.position + count, rotary, 1, run.keeps_past)
-            for row, (run, count, past) in enumerate(
-                zip(runs, counts, self.cache.pasts, strict=True)
-            )
+            for row, (run, count, past) in enumerate(zip(runs, counts, self._pasts(), strict=True))
         ]
+
+    def _pasts(self) -> Sequence[KeyValues | None]:
+        """The cache as it is now, which a streamer or a criterion may have read or edited."""
+        view = self.cache.view
+        if self.cache.is_as_written():
+            return view.pasts
+        try:
+            self.cache = self.session.open(self.given)
+            if self.cache.length != view.length:
+                raise Declined("its length has changed")
+            return self.cache.read(view.pads)
+        except Declined as reason:
+            raise UsageError(
+                f"The cache was edited during generate, and {reason}. To run transformers' own "
+                "loop, which allows that, pass return_dict_in_generate=True, output_scores=True."
+            ) from None
 
     def _scores(self, logits: Tensor) -> Tensor:
         """What the model's own ``forward`` does after its head."""

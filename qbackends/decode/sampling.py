@@ -38,7 +38,7 @@ def _forbid(tokens: Ids, until: int, scores: Scores, sequence: Ids) -> None:
         scores[tokens[tokens < len(scores)]] = -inf
 
 
-def _temperature(temperature: float, scores: Scores) -> None:
+def _temperature(temperature: float, scores: Scores, sequence: Ids) -> None:
     scores /= temperature
 
 
@@ -95,8 +95,8 @@ class Sampler:
             edit(scores, sequence)
         if not isfinite(scores.max()):
             raise InputError(
-                "Cannot sample: the model's logits hold NaN or inf, or every token is ruled out. "
-                "Look for such values in its weights and inputs."
+                "Cannot sample: the scores hold NaN or inf, or every token is ruled out. Look for "
+                "such values in the weights and inputs, or for a temperature that is nearly 0."
             )
         ids = None
         for keep in self.filters:
@@ -110,7 +110,7 @@ class Sampler:
             for edit in self.edits:
                 edit(scores, sequence)
             return int(scores.argmax())
-        with np.errstate(under="ignore"):
+        with np.errstate(all="ignore"):
             ids, weights = self.weights(scores, sequence)
         totals = weights.cumsum(dtype=np.float64)
         index = int(totals.searchsorted(draw * totals[-1], "right"))
@@ -123,6 +123,8 @@ def _edit(processor: Any) -> Edit | None:
             skipped = getattr(processor, "prompt_ignore_length", None)
             if not isinstance(skipped, torch.Tensor):
                 return partial(_penalize, processor.penalty, skipped or 0)
+        case "TemperatureLogitsWarper":
+            return partial(_temperature, processor.temperature)
         case "MinLengthLogitsProcessor":
             return partial(_forbid, processor.eos_token_id.numpy().ravel(), processor.min_length)
         case "MinNewTokensLengthLogitsProcessor":
@@ -135,8 +137,6 @@ def _filter(processor: Any) -> Filter | None:
     if getattr(processor, "filter_value", -inf) != -inf:
         return None
     match type(processor).__name__, getattr(processor, "min_tokens_to_keep", 1):
-        case "TemperatureLogitsWarper", _:
-            return partial(_temperature, processor.temperature)
         case "TopKLogitsWarper", _:
             return partial(_top_k, processor.top_k)
         case "TopPLogitsWarper", 1:

@@ -132,7 +132,9 @@ def _outline(body: Any) -> list[Any]:
 def _decoder_for(spec: DecoderSpec) -> type[Decoder]:
     names = {part.matrix.name for part in spec.parts() if isinstance(part.matrix, QuantLinear)}
     found = registry.discover().decoders
-    reason = f"no decoder serves layers on {', '.join(sorted(names)) or 'no backend'}"
+    if not names:
+        raise Declined("none of its layers is quantized")
+    reason = f"no decoder serves layers on {', '.join(sorted(names))}"
     for kind in (found[name] for name in sorted(names) if name in found and found[name].automatic):
         if (declined := kind.decline(spec)) is None:
             return kind

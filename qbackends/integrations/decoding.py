@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, wraps
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ LOOP_METHODS = (
     *("prepare_inputs_for_generation", "__call__"),
 )
 """The methods of a model that our loop takes the place of."""
+IDLE_ARGUMENTS = ("tokenizer", "assistant_tokenizer")
+"""``generate`` passes these on to ``forward``, which does not read them."""
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -67,24 +70,34 @@ def dicts_of(module: nn.Module) -> list[dict[Any, Any]]:
 _DICTS = (dict, type(nn.Module()._forward_hooks))
 
 
-def global_dicts() -> list[dict[Any, Any]]:
-    """The same for every module at once: global hooks, and the attention functions."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
+def _attention_registries() -> tuple[Any, Any]:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    hooks = [getattr(torch_module, name) for name in _GLOBAL_HOOKS]
-    return [*hooks, functions._global_mapping, functions._local_mapping]
+    return ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+
+
+def global_objects() -> list[Any]:
+    """The same for every module at once: global hooks, and what computes attention and masks."""
+    dicts = [getattr(torch_module, name) for name in _GLOBAL_HOOKS]
+    for registry in _attention_registries():
+        dicts += registry._global_mapping, registry._local_mapping
+    values = [value for found in dicts for value in found.values()]
+    return [*values, nn.functional.scaled_dot_product_attention]
 
 
 def attention_obstacle(config: Any) -> str | None:
     """Why the attention that ``config`` asks for is not plain causal attention."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
-
     name = config._attn_implementation
-    function = functions.get(name)
-    if name not in ("sdpa", "eager") or (
-        function is not None and not function.__globals__["__name__"].startswith("transformers.")
+    functions = [registry[name] for registry in _attention_registries() if name in registry]
+    homes = [getattr(function, "__globals__", {}).get("__name__", "") for function in functions]
+    if name not in ("sdpa", "eager") or not all(h.startswith("transformers.") for h in homes):
+        return f"its attention or mask {name!r} is not transformers' own sdpa or eager"
+    if (
+        name == "sdpa"
+        and type(nn.functional.scaled_dot_product_attention) is not BuiltinFunctionType
     ):
-        return f"its attention is {name!r}, and not transformers' own sdpa or eager"
+        return "torch's scaled_dot_product_attention has been patched"
     if not getattr(config, "is_causal", True) or getattr(
         config, "use_bidirectional_attention", False
     ):

@@ -7,9 +7,11 @@ import pickle
 import weakref
 from functools import wraps
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers import masking_utils
 from transformers.models.llama import modeling_llama as llama
 
 import qbackends
@@ -47,6 +49,13 @@ def test_every_hook_sees_every_token(register):
     assert seen.count(model.model.layers[0].mlp.up_proj) == seen.count(model) == 3
 
 
+def own_token_only(**options):
+    return masking_utils.sdpa_mask(
+        **options | {"mask_function": lambda b, h, q, k: q == k, "allow_is_causal_skip": False}
+    )
+
+
+SDPA, MASKS = nn.functional.scaled_dot_product_attention, masking_utils.AttentionMaskInterface
 CHANGES = {
     "scaling": lambda block: (block.self_attn, "scaling", 1.0),
     "epsilon": lambda block: (block.input_layernorm, "variance_epsilon", 1.0),
@@ -65,6 +74,8 @@ CHANGES = {
     "mlp code": lambda _: (llama.LlamaMLP, "forward", doubled(llama.LlamaMLP.forward)),
     "linear code": lambda _: (qbackends.Linear, "forward", doubled(qbackends.Linear.forward)),
     "kernel code": lambda _: (CpuLinear, "matmul", doubled(CpuLinear.matmul)),
+    "sdpa": lambda _: (nn.functional, "scaled_dot_product_attention", doubled(SDPA)),
+    "mask": lambda _: (MASKS, "_global_mapping", {**MASKS._global_mapping, "sdpa": own_token_only}),
     "attention code": lambda _: (
         llama.LlamaAttention,
         "forward",
@@ -96,6 +107,48 @@ def test_edits_in_place_apply_on_the_decoder():
     with steps(model) as seen:
         assert distance(decoded(model), decoded(plain)) < 0.004 < distance(decoded(model), before)
     assert len(seen) == 6
+
+
+def test_a_float_weight_that_is_transposed_in_its_own_memory():
+    model = quantized(options={"skip": "o_proj"})
+    before = decoded(model)
+    weight = model.model.layers[0].self_attn.o_proj.weight
+    weight.data = weight.data.T
+    assert distance(decoded(model), decoded(own_code(model))) < 0.004
+    assert distance(decoded(model), before) > 0.02
+
+
+@pytest.mark.parametrize("extra", [np.ones(3), object(), float("nan"), {"in": [torch.ones(2)]}])
+def test_anything_may_be_kept_on_the_config(extra):
+    model = quantized()
+    model.config.extra = extra
+    assert model.model.session() is model.model.session()
+    with steps(model) as seen:
+        decoded(model)
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), lambda: torch.device("cpu")])
+def test_a_report_in_a_torch_mode_does_not_decide_later_calls(mode):
+    model = quantized()
+    with mode():
+        assert "own code, while" in qbackends.report(model).decoding
+    assert qbackends.report(model).decoding == "the cpu decoder"
+
+
+def test_applying_to_the_body_alone_keeps_the_decoder():
+    model = quantized()
+    qbackends.apply(model.model)
+    assert qbackends.report(model).decoding == "the cpu decoder"
+    qbackends.dequantize(model.model)
+    assert distance(decoded(model), decoded(own_code(model))) < 0.004
+
+
+def test_other_people_s_loops_and_wrappers_get_the_model_itself(monkeypatch):
+    model = quantized()
+    assert generate(model, token_ids(), custom_generate=lambda given, *_, **__: given) is model
+    monkeypatch.setattr(type(model), "generate", lambda self, *_, **__: self)
+    assert generate(model, token_ids()) is model
 
 
 @pytest.mark.parametrize("name", ["forward", "prepare_inputs_for_generation"])

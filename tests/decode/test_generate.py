@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -48,6 +49,11 @@ class StopAtOdd(transformers.StoppingCriteria):
         return (input_ids[:, -1] % 2 == 1) & (input_ids.shape[1] > 11)
 
 
+def overwrite_last(input_ids, scores):
+    input_ids[:, -1] = 7
+    return False
+
+
 SETTINGS = {
     "greedy": {},
     "ends": {"eos_token_id": list(range(40, 70))},
@@ -58,6 +64,9 @@ SETTINGS = {
     "n-grams": {"no_repeat_ngram_size": 1},
     "criterion": {"stopping_criteria": [StopAtOdd()]},
     "criterion and end": {"stopping_criteria": [StopAtOdd()], "eos_token_id": 95},
+    "criterion that edits": {"stopping_criteria": [overwrite_last]},
+    "tokenizer, as for stop strings": {"tokenizer": object()},
+    "beams and a tokenizer": {"num_beams": 2, "tokenizer": object()},
     "chunks": {"prefill_chunk_size": 4},
     "one candidate": {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
 }
@@ -208,6 +217,37 @@ def test_an_edit_to_the_cache_s_tensors_applies(model, own):
         cache.layers[1].keys = cache.layers[1].keys.flip(0)
         results.append(fed(each, token_ids(2, 2), [2], cache))
     assert distance(*results) < 0.004
+
+
+def test_a_criterion_may_edit_the_cache_but_not_its_length(model, own):
+    def answer(each, edit, **options):
+        def criterion(input_ids, scores):
+            edit(cache)
+            return False
+
+        cache = new_cache(each)
+        return generate(each, padded(), stopping_criteria=[criterion], **{CACHE: cache}, **options)
+
+    def negate(cache):
+        cache.layers[0].values.neg_()
+
+    assert torch.equal(answer(model, negate), answer(own, negate))
+    assert not torch.equal(answer(model, negate), answer(model, read))
+    with pytest.raises(qbackends.UsageError, match=r"edited during generate.*output_scores=True"):
+        answer(model, lambda cache: cache.layers[1].crop(-1))
+
+
+def test_a_patch_of_a_cache_s_update_is_called(model):
+    cache = new_cache(model)
+    cache.update = mock.Mock(wraps=cache.update)
+    generate(model, token_ids(), 3, **{CACHE: cache})
+    assert cache.update.call_count == 3 * len(cache.layers)
+
+
+def test_beams_in_and_out_of_inference_mode_share_freed_pages(model):
+    with torch.inference_mode():
+        wanted = generate(model, token_ids(1, 120), 30, num_beams=3)
+    assert torch.equal(generate(model, token_ids(1, 120), 30, num_beams=3), wanted)
 
 
 ACTIONS = st.one_of(

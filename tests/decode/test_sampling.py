@@ -70,3 +70,9 @@ def test_nan_is_not_sampled_from():
     model.model.norm.weight.data[3] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
         generate(model, token_ids(), do_sample=True)
+
+
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_a_temperature_that_overflows_the_scores_is_named(top_k):
+    with pytest.raises(RuntimeError, match="temperature"):
+        generate(quantized(), token_ids(), do_sample=True, temperature=1e-40, top_k=top_k)

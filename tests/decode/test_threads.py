@@ -60,13 +60,29 @@ def job(*rows):
 def test_a_step_has_every_decoder_and_little_of_any_prompt(sizes):
     jobs = [job(1), *(job(*rows) for rows in sizes)]
     step = engine.schedule(jobs)
-    prompts = [(j, i) for j in jobs for i, left in enumerate(j.left) if left > engine.FEW_ROWS]
+    prompts = [(j, i) for j in jobs if not j.is_decoding for i in range(len(j.left))]
     taken = {(j, i): rows for j, i, rows in step}
     assert all(
         taken[j, i] == left for j in jobs for i, left in enumerate(j.left) if (j, i) not in prompts
     )
     assert sum(taken.get(key, 0) for key in prompts) <= engine.SHARED_CHUNK_ROWS + engine.FEW_ROWS
-    assert all(taken[key] >= engine.FEW_ROWS for key in prompts[:1])
+    assert all(taken[j, i] >= min(j.left[i], engine.FEW_ROWS) for j, i in prompts[:1])
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (40, 12)])
+def test_prompts_go_in_small_steps_while_a_caller_is_busy_between_its_tokens(model, shape):
+    def criterion(input_ids, scores):
+        if input_ids.shape[1] == 9:
+            together(lambda: generate(model, token_ids(*shape), 1))[0].result()
+        return False
+
+    with steps(model) as seen:
+        generate(model, token_ids(1), 3, stopping_criteria=[criterion])
+    rows = [sum(len(run.x) for run in runs) for runs in seen]
+    assert engine.SHARED_CHUNK_ROWS <= max(rows) <= engine.SHARED_CHUNK_ROWS + engine.FEW_ROWS
+    with steps(model) as seen:
+        generate(model, token_ids(*shape), 1)
+    assert sum(len(run.x) for run in seen[0]) >= engine.CHUNK_ROWS
 
 
 def test_a_long_prompt_does_not_stall_a_caller_who_is_decoding(model):
@@ -105,6 +121,22 @@ def test_one_caller_s_error_harms_no_other(model, monkeypatch):
     assert all(torch.equal(future.result(), wanted) for future in others)
 
 
+@pytest.mark.parametrize("failing", [False, True])
+def test_a_caller_whose_half_of_a_step_was_done_gets_no_error(failing):
+    class Half:
+        def step(self, runs, logits):
+            if logits is failing or not runs:
+                raise ValueError("a bad half")
+            return [None] * len(runs), torch.zeros(40, 1), torch.zeros(40, 1)
+
+    run = Run(torch.empty(20, 0), None, 0, 0, None, 20)
+    jobs = {logits: engine.Job([run], logits) for logits in (False, True)}
+    engine.Engine(Half())._step_for(list(jobs.values()))
+    assert str(jobs[failing].answer.get_nowait()) == "a bad half"
+    assert jobs[not failing].answer.empty()
+    assert len(jobs[not failing].results[0]) == 1
+
+
 def test_an_interrupted_call_leaves_its_cache_as_it_was(model, monkeypatch):
     ids, cache, real = token_ids(1, 600), new_cache(model), CpuDecoder.step
     fed(model, ids[:, :10], [10], cache)
@@ -127,6 +159,7 @@ def test_ctrl_c_and_a_fork_harm_no_other_caller():
         import os, signal, threading, torch
         from decoding import generate, quantized
         from helpers import token_ids
+        from qbackends_cpu.extension import native
 
         model, ids = quantized(hidden_size=256, intermediate_size=1152), token_ids(1)
         wanted, results, stop = generate(model, ids, 30), [], threading.Event()
@@ -147,8 +180,10 @@ def test_ctrl_c_and_a_fork_harm_no_other_caller():
             except KeyboardInterrupt:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         if os.fork() == 0:
-            torch.set_num_threads(1)
-            os._exit(not torch.equal(generate(model, ids, 30), wanted))
+            steppers, real = set(), native.decode
+            native.decode = lambda *args: steppers.add(threading.current_thread()) or real(*args)
+            is_right = torch.equal(generate(model, ids, 30), wanted)
+            os._exit(not is_right or threading.current_thread() in steppers)  # it has no pool
         stop.set()
         for thread in others:
             thread.join()
