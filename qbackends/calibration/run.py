@@ -18,7 +18,7 @@ from ..methods.gptq import GPTQ
 from ..model.plan import Target
 from ..progress import track
 from ..weight import QuantWeight
-from . import generation, temporary
+from . import own_text, temporary
 from .data import batches, sources
 from .data.batches import Batch
 from .journal import Journal, digest
@@ -64,7 +64,7 @@ def calibrate(
     ):
         if isinstance(data, str) and data == "self":
             with temporary.moved(model.modules(), chosen):
-                data = generation.generate_texts(model, targets, entry, samples, length)
+                data = own_text.generate_texts(model, targets, entry, samples, length)
             length = None  # the texts are already cut to fit
         with distributed.together():
             found = sources.samples(model, data, tokenizer, length, samples or SAMPLES)

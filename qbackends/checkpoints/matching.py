@@ -20,7 +20,7 @@ from ..nn.scaled import Scaled
 from . import remote_code
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .containers import Entry
-from .conversions import Route, find_routes, is_transposed, spellings
+from .routes import Route, find_routes, is_transposed, spellings
 
 HEAD = "lm_head.weight"
 """A float head may be stored twice: under this name, and under its family's older one."""

@@ -24,8 +24,8 @@ from ..weight import block_elements
 from . import originals
 from .checkpoint import Checkpoint
 from .containers import atomic, writing
-from .contents import contents_of, rebuild
-from .export import Export
+from .describing import contents_of, rebuild
+from .stored_model import StoredModel
 
 _SHARED = [format for format in registry.WRITABLE if isinstance(format, SharedFormat)]
 
@@ -75,19 +75,19 @@ def save_with(
     writes_floats = named is UNQUANTIZED or not any(isinstance(m, Linear) for m in model.modules())
     originals.protect(model, folder, writes_floats)
 
-    export = Export(model)
+    stored_model = StoredModel(model)
     for_shared = is_pretrained(model) if named is None else named in _SHARED
-    contents = contents_of(export, for_shared)
+    contents = contents_of(stored_model, for_shared)
     format = _choose(named, contents)
     metadata = originals.DEQUANTIZED if writes_floats and originals.rounded_layers(model) else {}
     try:
-        _write(export, contents, format, folder, add_files, metadata)
+        _write(stored_model, contents, format, folder, add_files, metadata)
     except (OSError, SafetensorError) as error:
         if isinstance(error, Error):
             raise
         raise _failure(folder, error) from error
     # vLLM runs almost no encoder-decoder, in any format.
-    may_serve = is_pretrained(model) and not export.model.config.is_encoder_decoder
+    may_serve = is_pretrained(model) and not stored_model.model.config.is_encoder_decoder
     if may_serve and contents.layers and named is not FALLBACK:
         _warn_for_vllm(contents, format, folder)
     return format.name
@@ -112,7 +112,7 @@ def _choose(named: Format | None, contents: Contents) -> Format:
 
 
 def _write(
-    export: Export,
+    stored_model: StoredModel,
     contents: Contents,
     format: Format,
     folder: Path,
@@ -120,7 +120,7 @@ def _write(
     metadata: dict[str, str],
 ) -> None:
     """Fill a new container, and check it before it replaces the checkpoint in ``folder``."""
-    model, tensors = export.model, export.tensors(format, contents)
+    model, tensors = stored_model.model, stored_model.tensors(format, contents)
     with atomic.replacing(folder) as new:
         try:
             if add_files is not None:
@@ -134,7 +134,7 @@ def _write(
         if any((each / "modules.json").exists() for each in (folder, new)):
             contents = replace(contents, is_encoder=True)
         quantization = format.describe(contents)
-        settings = pretrained_saving.model_settings(model, quantization, export.is_untied())
+        settings = pretrained_saving.model_settings(model, quantization, stored_model.is_untied())
         if format.settings_file and quantization:
             settings[format.settings_file] = quantization
         writing.write_settings(new, settings)

@@ -19,8 +19,8 @@ from ..weight import FLOATS, QuantWeight, block_elements
 from .checkpoint import Checkpoint, Layer, dotted, files_of
 from .config import check_limits, load_generation_config, make_config
 from .containers import Entry
-from .conversions import EXPERT, Route, id_matrix, ids_in, is_transposed, row_ids, rows_named
 from .matching import Match
+from .routes import EXPERT, Route, id_matrix, ids_in, is_transposed, row_ids, rows_named
 
 _CHUNK = 1 << 21
 """How many weights are read at once, to be quantized on the CPU."""

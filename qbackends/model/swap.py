@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from ..integrations import accelerate, peft
+from ..integrations.foreign_layers import is_foreign
 from ..nn import float_layers, sharded, slicing, ties
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
 from ..process import complete
 from ..selection import Selector
 from ..weight import QuantWeight
-from . import adopt
 from .plan import FLOAT_REASON, Target, note_float
 
 _NOT_INHERITED = {
@@ -43,7 +43,7 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
     """
     standard = vars(nn.Module())
     kept = vars(old)
-    if adopt.is_foreign(old):  # the rest is another library's state, and may hold its weight
+    if is_foreign(old):  # the rest is another library's state, and may hold its weight
         kept = {key: kept[key] for key in standard if "forward" in key or "backward" in key}
     for key, value in kept.items():
         if key not in _NOT_INHERITED and (

@@ -28,7 +28,7 @@ ALLOWED = {
     "checkpoints/remote_code.py": {"chatglm"},  # the model type
     "cli/diagnosis.py": {"bitsandbytes"},  # the library
     "integrations/pretrained_saving.py": {"awq"},  # a module of transformers
-    "model/adopt.py": {"bitsandbytes", "gptq"},  # the library, and a value that gptqmodel sets
+    "integrations/foreign_layers.py": {"bitsandbytes", "gptq"},  # libraries, and their values
 }
 
 

@@ -26,11 +26,11 @@ from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import QuantWeight
 from .checkpoint import dotted
-from .conversions import id_matrix, ids_in, row_ids, rows_named
 from .matching import HEAD
+from .routes import id_matrix, ids_in, row_ids, rows_named
 
 
-class Export:
+class StoredModel:
     """A model that is being saved.
 
     Attributes:

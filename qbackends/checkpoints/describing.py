@@ -29,15 +29,15 @@ from .checkpoint import Checkpoint
 from .config import check_limits, make_config
 from .containers import CONFIG, Entry
 from .containers.jsonfile import json_table
-from .export import Export
 from .matching import Match
+from .stored_model import StoredModel
 
 
-def contents_of(export: Export, for_shared: bool) -> Contents:
+def contents_of(stored_model: StoredModel, for_shared: bool) -> Contents:
     """What the model holds. ``for_shared`` adds the fields that only shared formats read."""
-    model: Any = export.model
-    modules, heads = export.modules, find_heads(module_names(model))
-    ties = {*export.ties, *export.ties.values()}
+    model: Any = stored_model.model
+    modules, heads = stored_model.modules, find_heads(module_names(model))
+    ties = {*stored_model.ties, *stored_model.ties.values()}
     fp32 = pretrained_saving.fp32_modules(model)
     layers = tuple(
         LayerInfo(
@@ -46,11 +46,11 @@ def contents_of(export: Export, for_shared: bool) -> Contents:
             layer.scheme,
             layer.in_features,
             layer.out_features,
-            partial(export.unpack, name, slice(None)),
+            partial(stored_model.unpack, name, slice(None)),
             act_order=layer.perm is not None,
             is_head=layer in heads,
             is_tied=layer._tied or f"{name}.weight" in ties,
-            is_expert=name in export.expert_layers,
+            is_expert=name in stored_model.expert_layers,
             is_conv1d=float_layers.is_transposed(layer),
             kept_in_fp32=next((pattern for pattern in fp32 if matches(pattern, name)), None),
         )
@@ -62,7 +62,7 @@ def contents_of(export: Export, for_shared: bool) -> Contents:
         is_pretrained=is_pretrained(model),
         is_encoder=is_pretrained(model) and not model.can_generate(),
         has_our_modules=is_quantized(model),
-        float_obstacle=export.float_obstacle(),
+        float_obstacle=stored_model.float_obstacle(),
     )
     if not for_shared or not layers:
         return contents
@@ -80,7 +80,7 @@ def contents_of(export: Export, for_shared: bool) -> Contents:
     )
     try:
         _check_modules(modules, heads)
-        return contents if contents.irregular_experts else _as_stored(export, contents)
+        return contents if contents.irregular_experts else _as_stored(stored_model, contents)
     except CheckpointError as error:
         return replace(contents, shared_obstacle=str(error))
 
@@ -104,19 +104,21 @@ def _check_modules(modules: Mapping[str, nn.Module], heads: set[nn.Module]) -> N
             raise CheckpointError(f"'{name}' is made of parts in different schemes or orders")
 
 
-def _as_stored(export: Export, contents: Contents) -> Contents:
+def _as_stored(stored_model: StoredModel, contents: Contents) -> Contents:
     """``contents`` with its layers named and cut as the family stores them, in their order."""
-    layers = export.stored_layers({layer.name: layer for layer in contents.layers})
+    layers = stored_model.stored_layers({layer.name: layer for layer in contents.layers})
     floats = {
-        name: export.stored_names(name)
-        for block in export.blocks.values()
+        name: stored_model.stored_names(name)
+        for block in stored_model.blocks.values()
         for name in block
-        if _is_float_layer(export.modules[name])
+        if _is_float_layer(stored_model.modules[name])
     }
-    if pretrained_saving.can_rebuild(export.model):
-        settings = pretrained_saving.model_settings(export.model, None, export.is_untied())
-        outline = _Outline(_as_read(settings[CONFIG]), export.outline(layers))
-        built = rebuild(export.model, outline, settings.get("generation_config.json"))
+    if pretrained_saving.can_rebuild(stored_model.model):
+        settings = pretrained_saving.model_settings(
+            stored_model.model, None, stored_model.is_untied()
+        )
+        outline = _Outline(_as_read(settings[CONFIG]), stored_model.outline(layers))
+        built = rebuild(stored_model.model, outline, settings.get("generation_config.json"))
         subclasses = {
             name: type(module).__name__
             for name, module in built.named_modules()
