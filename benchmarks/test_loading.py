@@ -73,7 +73,7 @@ def write(folder, size, kind):
             made[key] = made.get(key) or make(*key)
             yield from ((name.removesuffix("weight") + k, v) for k, v in made[key].items())
 
-    write_tensors(folder, tensors())
+    write_tensors(folder, tensors(), {})
     return sum(shape.numel() for shape in shapes.values())
 
 

@@ -24,6 +24,7 @@ SECTIONS = {
 }
 PLACES = {
     "chat": "chat",
+    "peers": "other engines",
     "sampling": "sampling",
     "footprint": "a new process",
     "small": "SmolLM2",
@@ -32,6 +33,10 @@ PLACES = {
 PAIRS = [
     ("qbackends int4", "llama.cpp Q4_0"),
     ("qbackends int8", "llama.cpp Q8_0"),
+    ("qbackends int4", "ik_llama.cpp Q4_0"),
+    ("qbackends int4", "mistral.rs 4-bit"),
+    ("qbackends int4", "OpenVINO GenAI int4"),
+    ("qbackends int4", "onnxruntime-genai int4"),
     ("qbackends int4", "torch int4, bf16"),
     ("qbackends int8", "torch int8, bf16"),
     ("qbackends int8", "bitsandbytes int8"),
@@ -105,7 +110,7 @@ def losses(sections):
     """A table of the figures in which a rival beats the scheme of ours that is most like it."""
     rows = [
         [PLACES[section], column, ours, rival]
-        for section in ("chat", "small", "layer")
+        for section in ("chat", "peers", "small", "layer")
         for column, values in tables.columns(sections[section]).items()
         for ours, rival in PAIRS
         if ours in values and rival in values and column != "perplexity"

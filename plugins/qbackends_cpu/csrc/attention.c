@@ -1,7 +1,5 @@
 /* Causal attention over a paged cache. Each page gets a softmax of its own, and a query's pages are
  * merged in order. So they can be done by one thread or by several, with the same bits. */
-#include <stdlib.h>
-
 #include "decoder.h"
 #include "floats.h"
 
@@ -235,5 +233,5 @@ void qb_attention(qb_call *call, const qb_layer *layer, const qb_place *places, 
         if (!call->failed && partials)
             qb_share(call->team, write_split_tiles, &a, count, qb_ceil(256 * count, partials));
     }
-    free(a.queries), free(a.mixes), free(a.tiles), free(a.partials);
+    qb_free(a.queries), qb_free(a.mixes), qb_free(a.tiles), qb_free(a.partials);
 }

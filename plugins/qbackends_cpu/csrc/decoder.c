@@ -4,11 +4,21 @@
 #include "decoder.h"
 #include "floats.h"
 
-/* Marks the call as failed if there is no memory. */
+/* Memory that starts on a cache line, or NULL, which marks the call as failed. glibc's aligned_alloc
+ * cannot reuse a freed block of the same size, so with it a long prompt grows the heap at each step. */
 void *qb_allocate(qb_call *call, int64_t count, int64_t size) {
-    void *memory = aligned_alloc(LINE, (size_t)((count * size / LINE + 1) * LINE));
-    if (!memory) call->failed = true;
-    return memory;
+    uint8_t *memory = malloc((size_t)(count * size + LINE));
+    if (!memory) {
+        call->failed = true;
+        return NULL;
+    }
+    const uint8_t skipped = (uint8_t)(LINE - (uintptr_t)memory % LINE);
+    memory[skipped - 1] = skipped;
+    return memory + skipped;
+}
+
+void qb_free(void *memory) {
+    if (memory) free((uint8_t *)memory - ((uint8_t *)memory)[-1]);
 }
 
 /* x += after(y), and then normed = before(x). A NULL `y` or `before` leaves its part out. */
@@ -110,7 +120,7 @@ static void lead_step(qb_team *team, void *argument) {
             }
         run_layers(call, places, rows, tables, normed, y, scratch);
     }
-    free(places), free(tables), free(normed), free(y), free(scratch);
+    qb_free(places), qb_free(tables), qb_free(normed), qb_free(y), qb_free(scratch);
 }
 
 bool qb_decode(const qb_isa *isa, const qb_batch *batch, int threads) {

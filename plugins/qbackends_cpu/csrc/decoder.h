@@ -146,6 +146,7 @@ void qb_feed_forward(qb_call *call, const qb_layer *layer, const float *x, int64
 /* decoder.c. False if there is no memory. */
 bool qb_decode(const qb_isa *isa, const qb_batch *batch, int threads);
 void *qb_allocate(qb_call *call, int64_t count, int64_t size);
+void qb_free(void *memory);
 
 static inline int64_t qb_padded(int64_t width) { return qb_ceil(width, PANEL) * PANEL; }
 static inline int64_t qb_values_at(int64_t width) { return 2 * PAGE * width; }

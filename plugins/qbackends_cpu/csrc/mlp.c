@@ -1,7 +1,5 @@
 /* The feed-forward half of a block: one MLP, or a mixture of experts. */
 #include <math.h>
-#include <stdlib.h>
-
 #include "decoder.h"
 
 typedef struct {
@@ -73,7 +71,7 @@ static void run_experts(qb_call *call, const qb_layer *layer, const float *x, in
             result += hidden;
         }
     }
-    free(logits);
+    qb_free(logits);
 }
 
 void qb_feed_forward(qb_call *call, const qb_layer *layer, const float *x, int64_t rows,

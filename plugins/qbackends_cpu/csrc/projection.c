@@ -1,6 +1,4 @@
 /* The decoder's linear layers: quantized or float, with their biases and act-order. */
-#include <stdlib.h>
-
 #include "decoder.h"
 #include "floats.h"
 
@@ -55,7 +53,7 @@ static int64_t multiply_parts(qb_call *call, layer_call c, int64_t count) {
     if (c.y) qb_share(call->team, reorder_rows, &c, c.rows, qb_least_rows(parts->shape.inputs));
     const uint8_t *x = (const uint8_t *)(c.y ? c.y : c.x);
     if (!qb_multiply(call->isa, call->team, products, done, FLOAT32, c.rows, x)) call->failed = true;
-    free(c.y);
+    qb_free(c.y);
     return done;
 }
 
