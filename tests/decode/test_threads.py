@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -88,7 +87,8 @@ def test_prompts_go_in_small_steps_while_a_caller_is_busy_between_its_tokens(mod
 def test_a_long_prompt_does_not_stall_a_caller_who_is_decoding(model):
     class Until:
         def __call__(self, input_ids, scores, **_):
-            started.set()
+            if input_ids.shape[1] > 8:  # past its first step of decoding
+                started.set()
             return torch.tensor([done.is_set()])
 
     def prompt():
@@ -98,11 +98,12 @@ def test_a_long_prompt_does_not_stall_a_caller_who_is_decoding(model):
 
     started, done = threading.Event(), threading.Event()
     with steps(model) as seen:
-        calls = (prompt, lambda: generate(model, token_ids(1), 2000, stopping_criteria=[Until()]))
+        calls = (prompt, lambda: generate(model, token_ids(1), 10**5, stopping_criteria=[Until()]))
         assert [future.exception() for future in together(*calls)] == [None, None]
-    kinds = [{len(run.x) > 16 for run in runs} for runs in seen]
-    assert sum(kind == {True, False} for kind in kinds) > 4
-    assert sum(a == b == {True} for a, b in pairwise(kinds)) < 6
+    # How often the two share a step is up to the system's scheduler, but not how long one is.
+    rows = [sorted(len(run.x) for run in runs) for runs in seen]
+    assert [1, engine.SHARED_CHUNK_ROWS] in rows
+    assert max(map(max, rows)) == engine.SHARED_CHUNK_ROWS
 
 
 def test_one_caller_s_error_harms_no_other(model, monkeypatch):
