@@ -41,6 +41,7 @@ __all__ = [
     "evaluate",
     "hookimpl",
     "load",
+    "load_tokenizer",
     "report",
     "save",
 ]
@@ -56,6 +57,7 @@ _LAZY = {
     "dequantize": "model.dequantize",
     "evaluate": "evaluation",
     "load": "checkpoints.load",
+    "load_tokenizer": "checkpoints.tokenizer",
     "report": "reporting",
     "save": "checkpoints.save",
 }
@@ -63,6 +65,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from .checkpoints.load import load
     from .checkpoints.save import save
+    from .checkpoints.tokenizer import load_tokenizer
     from .evaluation import evaluate
     from .integrations.transformers import QuantConfig as QuantConfig
     from .interface import LayerSpec, QuantLinear

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -40,7 +40,8 @@ class QuantLinear(torch.nn.Module):
     priority: ClassVar[int] = 0
     """Higher is tried first. The reference is 0 and wins ties. Below 0: used only by name."""
     features: ClassVar[frozenset[str]] = frozenset()
-    """The ``Scheme.features`` that it knows. The core declines any other scheme for it."""
+    """The ``Scheme.features`` that it knows. The core declines any other scheme for it. A subclass
+    with a name of its own does not inherit them, since it may be older than they are."""
     activation_bits: ClassVar[int | None] = None
     """8 if ``matmul`` rounds its inputs."""
     mixed_dtypes: ClassVar[bool] = False
@@ -51,6 +52,11 @@ class QuantLinear(torch.nn.Module):
     """The kernels run in an interpreter, not on their hardware. Used only by name."""
     settings: ClassVar[tuple[str, ...]] = ()
     """The str, int or float class attributes that ``backend="name:key=value"`` may override."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" in vars(cls) and "features" not in vars(cls):
+            cls.features = frozenset()
 
     @classmethod
     def decline(cls, spec: LayerSpec) -> str | None:
@@ -63,7 +69,8 @@ class QuantLinear(torch.nn.Module):
         return cls.priority
 
     def __init__(self, weight: QuantWeight, spec: LayerSpec) -> None:
-        """Keep the canonical tensors as the buffers ``packed``, ``scales`` and ``zeros``.
+        """Keep the canonical tensors as the buffers ``packed``, ``scales`` and ``zeros``, and
+        any others that the scheme has under their own names.
 
         A plugin with a layout of its own calls this, then replaces or deletes those buffers
         and overrides ``unpack``. ``weight`` is on ``spec.device``, and is not the plugin's to edit.
@@ -73,14 +80,16 @@ class QuantLinear(torch.nn.Module):
         self.packed: Tensor
         self.scales: Tensor
         self.zeros: Tensor | None
-        self.register_buffer("packed", weight.packed)
-        self.register_buffer("scales", weight.scales)
-        self.register_buffer("zeros", weight.zeros)
+        for name in ("packed", "scales", "zeros", *_feature_tensors(weight.scheme)):
+            self.register_buffer(name, getattr(weight, name))
 
     def unpack(self) -> QuantWeight:
         """The exact inverse of construction, in plain torch."""
         spec = self.spec
-        return QuantWeight(spec.scheme, spec.in_features, self.packed, self.scales, self.zeros)
+        tensors = {name: getattr(self, name) for name in _feature_tensors(spec.scheme)}
+        return QuantWeight(
+            spec.scheme, spec.in_features, self.packed, self.scales, self.zeros, **tensors
+        )
 
     def rows(self, index: Tensor) -> Tensor:
         """Dequantized rows for an embedding: int64 [n], all in range -> new float32 [n, in]."""
@@ -162,6 +171,11 @@ class QuantLinear(torch.nn.Module):
         ``full`` asks for every variant instead of a sample.
         """
         raise NotImplementedError(f"{cls.__name__} lists compile targets but has no compile_for.")
+
+
+def _feature_tensors(scheme: Scheme) -> list[str]:
+    names = ["offsets"] * scheme.offsets + ["multipliers"] * bool(scheme.multipliers)
+    return names + ["offset_multipliers"] * (len(names) == 2)
 
 
 def declined(backend: type[QuantLinear], spec: LayerSpec) -> str | None:

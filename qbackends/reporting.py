@@ -13,7 +13,7 @@ from torch import nn
 from .decode.attach import describe_path
 from .errors import UsageError
 from .integrations.pytorch import is_dtensor
-from .model.plan import float_reason
+from .model.plan import REMARK, float_reason
 from .nn import float_layers
 from .nn.embedding import Embedding
 from .nn.linear import Linear
@@ -78,15 +78,17 @@ def report(model: nn.Module) -> Report:
             growth += spec.in_features * spec.out_features * spec.dtype.itemsize - size
             why = module._selector.explain(kernel.chosen_by)
             why += "; offloaded" if isinstance(kernel, Offloaded) else ""
+            why += _remark(module)
             rows.append(LayerReport(name, str(spec.scheme), module.backend, why, size))
         elif isinstance(module, Embedding):
             head = module.head
             size = 0
-            if head not in modules and head not in apart:  # it has outlived its head
+            if head not in modules and head not in apart:  # no layer of the model holds it
                 apart.add(head)
                 size = sum(tensor.nbytes for tensor in head.buffers())
                 growth += head.in_features * head.out_features * head.spec.dtype.itemsize - size
             why = f"shares the table of {modules[head]}" if head in modules else "its own table"
+            why += _remark(head)
             rows.append(LayerReport(name, str(head.scheme), head.backend, why, size))
         elif module not in inside and not isinstance(module, Sharded):
             own = list(module.parameters(recurse=False))
@@ -95,6 +97,10 @@ def report(model: nn.Module) -> Report:
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
     total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
     return Report(tuple(rows), total, total + growth, describe_path(model))
+
+
+def _remark(layer: Linear) -> str:
+    return f"; {vars(layer)[REMARK]}" if REMARK in vars(layer) else ""
 
 
 def _held(tensor: Any) -> int:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from . import bitpack
+from .codebooks import MULTIPLIERS, largest
 from .interface import LayerSpec
 from .scheme import Scheme
 from .weight import QuantWeight
@@ -29,17 +30,37 @@ def random_weight(spec: LayerSpec, seed: int = 0) -> QuantWeight:
     packed.random_(-(2**31), 2**31, generator=source)
     if used := width * scheme.bits % 32:
         packed[:, -1] &= (1 << used) - 1
-    scales = torch.empty(rows, scheme.groups(width), dtype=torch.float32, device="cpu")
+    if scheme.codebook == "e4m3":
+        codes = packed.view(torch.uint8)
+        codes -= ((codes & 127) == 127).to(torch.uint8)  # which is NaN
+    scales = torch.empty(rows, scheme.blocks(width), dtype=torch.float32, device="cpu")
     scales.uniform_(0.05, 0.15, generator=generator)
-    if not scheme.codebook:
-        scales /= 1 << scheme.bits - 1
-    zeros = None
-    if not scheme.symmetric:
-        zeros = torch.empty_like(scales, dtype=torch.uint8)
-        zeros.random_(0, 1 << scheme.bits, generator=generator)
+    scales /= largest(scheme.levels) if scheme.levels else 1 << scheme.bits - 1
+    tensors = {}
+    if scheme.has_zeros:
+        tensors["zeros"] = torch.empty_like(scales, dtype=torch.uint8)
+        tensors["zeros"].random_(0, 1 << scheme.bits, generator=generator)
+    floats = {"scales": scales}
+    if scheme.offsets:
+        floats["offsets"] = torch.empty_like(scales).uniform_(-0.15, -0.05, generator=generator)
+    for name, codes_name in zip(floats, ("multipliers", "offset_multipliers"), strict=False):
+        if scheme.multipliers is not None:
+            tensors[codes_name], size = _multipliers(spec, scheme.multipliers, generator)
+            floats[name] = floats[name] / size
     if not (scheme == Scheme(8) or (scheme.codebook and spec.dtype.itemsize > 2)):
-        scales = scales.half()
-    return QuantWeight(scheme, width, packed, scales, zeros).to(spec.device)
+        floats = {name: tensor.half() for name, tensor in floats.items()}
+    return QuantWeight(scheme, width, packed, **floats, **tensors).to(spec.device)
+
+
+def _multipliers(spec: LayerSpec, name: str, generator: torch.Generator) -> tuple[Tensor, float]:
+    """Packed codes of every level from 1/256 of the largest on, and that largest. For the float
+    types it is 1, which keeps the scales within float16."""
+    kind = MULTIPLIERS[name]
+    top = 1 if kind.block_size is None else largest(kind.levels)
+    usable = [code for code, level in enumerate(kind.levels) if top / 256 <= abs(level) <= top]
+    shape = (spec.out_features, spec.scheme.groups(spec.in_features))
+    picks = torch.randint(len(usable), shape, generator=generator, device="cpu")
+    return bitpack.pack(torch.tensor(usable, device="cpu")[picks], kind.bits), top
 
 
 def exact_input(spec: LayerSpec, rows: int, seed: int = 0) -> Tensor:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .codebooks import largest
 from .weight import QuantWeight
 
 _BLOCK = 1 << 17
@@ -98,8 +99,11 @@ def _reach(weight: QuantWeight, smallest: float) -> Tensor:
 
     It is 0 or at least ``smallest``, below which a float's spacing stops shrinking.
     """
-    scheme, width = weight.scheme, weight.in_features
-    reach = weight.scales.double().abs() * (1 if scheme.codebook else 1 << scheme.bits - 1)
+    scheme, width, weight = weight.scheme, weight.in_features, weight.one_level()
+    half_span = largest(scheme.levels) if scheme.levels else 1 << scheme.bits - 1
+    reach = weight.scales.double().abs() * half_span
+    if weight.offsets is not None:
+        reach = reach.maximum(weight.offsets.double().abs())
     reach = torch.where(reach > 0, reach.clamp(min=smallest), 0)
     reach = reach.repeat_interleave(scheme.group_width(width), dim=1)[:, :width]
     return reach if weight.perm is None else reach[:, weight.perm.argsort()]

@@ -62,7 +62,7 @@ def test_the_main_job():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["Hello", "--scheme", "int5"], "int5"),
+        (["Hello", "--scheme", "int7"], "int7"),
         (["Hello", "--backend", "cuda"], "'cuda'"),
         (["Hello"], "tokenizer"),
     ],
@@ -75,9 +75,9 @@ def test_generate_names_what_is_wrong(arguments, message, tmp_path):
 
 
 def test_an_error_is_one_line_with_no_traceback():
-    result = run_python("-m", "qbackends", "generate", "any", "Hello", "--scheme", "int5")
+    result = run_python("-m", "qbackends", "generate", "any", "Hello", "--scheme", "int7")
     assert result.returncode == 1
-    assert result.stderr.startswith("Error: Unknown scheme 'int5'")
+    assert result.stderr.startswith("Error: Unknown scheme 'int7'")
     assert result.stderr.count("\n") == 1
 
 

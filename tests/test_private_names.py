@@ -7,6 +7,7 @@ import threading
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ MODULE_PROTOCOL = {
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
     *("_apply", "_save_to_state_dict", "_load_from_state_dict"),
 }
-PYTHON = {"_getframe": sys, "_at_fork_reinit": threading.Lock()}
+PYTHON = {"_getframe": sys, "_at_fork_reinit": threading.Lock(), "_replace": urlsplit("")}
 OUR_KEYS = {"_label", "_offload_folder", "_saved", "_shared", "_sharers", "_uncaptured", "_viewed"}
 """Our own names that the scan cannot tell, since they are set through a string or a variable."""
 RETIRED = {"_pre_quantization_dtype"}

@@ -101,10 +101,11 @@ def copied(weight: QuantWeight) -> QuantWeight:
 
 
 def rescaled(weight: QuantWeight, factor: Tensor | float) -> QuantWeight:
-    """``weight`` with its scales multiplied, in float32."""
+    """``weight`` with its scales and offsets multiplied, in float32."""
     if isinstance(factor, Tensor):
         factor = factor.to(weight.device)
-    return replace(weight, scales=weight.scales.float() * factor)
+    offsets = None if weight.offsets is None else weight.offsets.float() * factor
+    return replace(weight, scales=weight.scales.float() * factor, offsets=offsets)
 
 
 def same(a: Tensor, b: Tensor) -> bool:

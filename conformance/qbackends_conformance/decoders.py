@@ -1,7 +1,6 @@
 """Random ``DecoderSpec``s on the backend's kernels, and the means to step through them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from qbackends import LayerSpec, registry, samples
 from qbackends.decode import Block, Decoder, DecoderSpec, KeyValues, Mlp, Norm, Part, Run
 
+from .bench import rescaled
 from .results import tally
 from .subject import Subject, require, resized
 
@@ -40,7 +40,7 @@ class Builder:
             return Part((self.normal(outputs, inputs) * inputs**-0.5).to(spec.dtype), bias)
         weight = samples.random_weight(spec, int(torch.randint(999, (), generator=self.generator)))
         gain = inputs**-0.5 / float(weight.dequantize().square().mean().sqrt())
-        kernel = self.subject.backend(replace(weight, scales=weight.scales * gain), spec)
+        kernel = self.subject.backend(rescaled(weight, gain), spec)
         perm = torch.randperm(inputs, generator=self.generator).to(spec.device) if extras else None
         return Part(kernel, bias, perm)
 

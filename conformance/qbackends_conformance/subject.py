@@ -21,7 +21,12 @@ COMMON = tuple(map(Scheme.parse, _COMMON))
 _GROUPS = (64, 128, 32, None, 16, 256, 24)
 _LINEAR = [Scheme(*scheme) for scheme in product((4, 8, 2, 3), _GROUPS, (False, True))]
 _TABLES = [Scheme(4, size, True, book) for size in (64, 128, 32, None) for book in ("nf4", "fp4")]
-SCHEMES = tuple(dict.fromkeys([*COMMON, *_LINEAR, *_TABLES]))
+_WITH_FEATURES = (
+    *("q4_k", "q6_k", "fp8", "nvfp4", "mxfp4", "iq4_xs", "q5_1", "q2_k", "q3_k", "q5_k", "q5_0"),
+    *("int5-g128", "int6-g128", "int6-g24", "int4-g64-offset", "int8-g64-offset"),
+    *("iq4_nl", "e2m1-g32", "e4m3-g128"),
+)
+SCHEMES = tuple(dict.fromkeys([*COMMON, *_LINEAR, *_TABLES, *map(Scheme.parse, _WITH_FEATURES)]))
 _STEPS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
@@ -120,8 +125,7 @@ class Subject:
                 self.accepts(LayerSpec(scheme, inputs, outputs, self.device, DTYPES[0]))
         schemes: list[Scheme] = []
         for scheme in dict.fromkeys(spec.scheme for spec in formats):
-            kinds = {(chosen.bits, chosen.codebook) for chosen in schemes}
-            if scheme in COMMON or (scheme.bits, scheme.codebook) not in kinds:
+            if scheme in COMMON or _kind(scheme) not in map(_kind, schemes):
                 schemes.append(scheme)
         if self.backend.interpreted:
             limit = min(limit or 2, 2)
@@ -132,6 +136,11 @@ class Subject:
             accepted = [spec for spec in formats if spec.scheme == scheme]
             specs += [self.near(spec, inputs, outputs) for spec in accepted[: 3 if dtypes else 1]]
         return specs
+
+
+def _kind(scheme: Scheme) -> tuple[object, ...]:
+    """Schemes of one kind tend to share a kernel."""
+    return scheme.bits, scheme.codebook, scheme.offsets and scheme.bits in (4, 8)
 
 
 def resized(spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:

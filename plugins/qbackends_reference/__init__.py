@@ -15,6 +15,7 @@ class ReferenceLinear(qbackends.QuantLinear):
     """Dequantizes a block of rows at a time, and multiplies in float32 or wider."""
 
     name = "reference"
+    features = frozenset({"5 bits", "6 bits", "offsets", "multipliers", "iq4", "e2m1", "e4m3"})
     mixed_dtypes = True
     capturable = True
 

@@ -19,7 +19,7 @@ from ..formats import Format, Settings, registry
 from ..model.plan import matches
 from ..weight import FLOATS, QuantWeight
 from .containers import Entry, Hub, locate_config, open_container
-from .containers.base import not_finite, spoils
+from .containers.base import COUNT_LIMIT, not_finite, spoils
 from .containers.folder import ADAPTER
 from .containers.jsonfile import read_json, tidied
 
@@ -29,7 +29,7 @@ UNAPPLIED_ADAPTER = (
 )
 
 _SETTINGS_FILES = ("quant_config.json", "quantize_config.json")
-_SECTIONS = ("quantization_config", "compression_config")
+_SECTIONS = ("quantization_config", "compression_config", "quantization")
 _TOP_LEVEL = ("wbits", "groupsize", "quantization_bit")
 
 
@@ -58,6 +58,9 @@ class Layer(Mapping[str, Tensor]):
         return len(self.entries)
 
     def outputs(self) -> int:
+        for name in self.format.row_tensors:
+            if name in self and len(self.entries[name].shape) > 1:
+                return self.entries[name].shape[0]
         with self._explained():
             return self.format.outputs(self)
 
@@ -105,6 +108,7 @@ class Checkpoint:
     """A checkpoint in a container. Opening one reads settings and headers, but no tensor.
 
     Attributes:
+        location: its folder, or its GGUF file.
         repo: its hub id, if it came from the hub.
         config: the model's config, less its quantization settings.
         given_config: the caller's config object, if there was one.
@@ -125,7 +129,7 @@ class Checkpoint:
         whole: bool = False,
     ) -> None:
         self.container = container = open_container(path, hub, subfolder, whole)
-        self.folder, self.repo = container.folder, container.repo
+        self.location, self.repo = container.location, container.repo
         self.notes: list[str] = []
         self.config_file, self.config = container.settings_file(), container.settings() or {}
         values = self._take_settings()
@@ -150,6 +154,8 @@ class Checkpoint:
             for key, entry in self.entries.items()
             if not any(matches(pattern, key) for pattern in ignore)
         }
+        for format in registry.READABLE:
+            self._unstack(format)
         self.format = registry.detect(self.floats, self.settings)
         self.layers: dict[str, Layer] = {}
         if self.format is not None:
@@ -209,6 +215,8 @@ class Checkpoint:
                 continue
             for key in list(table):
                 word = key.strip().lower()
+                if word == "quantization" and not isinstance(table[key], dict):
+                    continue  # only MLX's is a table of settings
                 if word in _SECTIONS:
                     found.append((self.config_file, table.pop(key)))
                 elif word in _TOP_LEVEL:
@@ -235,6 +243,17 @@ class Checkpoint:
             if file not in self._settings_files:
                 self._settings_files.append(file)
         return merged
+
+    def _unstack(self, format: Format) -> None:
+        """Replace each stack of experts in ``floats`` with its parts."""
+        for key, (before, after) in format.stacks(self.floats, self.settings).items():
+            stack = self.floats.pop(key)
+            if len(stack.shape) < 3 or not 0 < stack.shape[0] <= COUNT_LIMIT:
+                raise CheckpointError(
+                    f"{stack.file}: {stack} is not a stack of 1 to {COUNT_LIMIT} experts. "
+                    "Fetch the checkpoint again."
+                )
+            self.floats |= {dotted(before, i, after): stack.part(i) for i in range(stack.shape[0])}
 
     def _group(self, format: Format) -> None:
         """Move the tensors of each quantized layer from ``floats`` to ``layers``."""

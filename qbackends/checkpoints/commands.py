@@ -14,7 +14,7 @@ from .. import samples
 from ..errors import CheckpointError, UsageError, warn
 from ..formats import Format, LayerInfo, registry
 from ..formats.base import ACTIVATIONS
-from ..formats.shared import BlockFormat
+from ..formats.shared import BlockFormat, SharedFormat
 from ..interface import LayerSpec
 from ..model.plan import float_reason, make_plan, parse_head
 from ..scheme import Scheme
@@ -38,11 +38,12 @@ def quantize(
     head: str | None,
     calibration: str | Path | None,
     options: dict[str, Any],
+    embedding: str | None = None,
 ) -> Any:
     """The quantized model, planned so that ``format`` can hold it. ``head`` may be "float"."""
     if checkpoint.format is not None:
         raise UsageError(
-            f"{checkpoint.folder} is already quantized ({checkpoint.format.name}), and rounding "
+            f"{checkpoint.location} is already quantized ({checkpoint.format.name}), and rounding "
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
     _refuse_adapter(checkpoint)
@@ -50,12 +51,20 @@ def quantize(
     scheme = scheme or target.default_scheme(calibration is not None)
     chosen = parse_head(head) if head else target.default_head
     _check_scheme(target, Scheme.parse(scheme))
+    table = parse_head(embedding, "embedding") if embedding else None
+    if target is registry.ONE_FILE and chosen is not None:
+        _check_scheme(target, Scheme.parse(chosen))
+        table = table if embedding else Scheme.parse(chosen)  # as in llama.cpp's own files
+    if table is not None and isinstance(target, SharedFormat):
+        raise UsageError(f"The format '{target.name}' keeps embeddings in float. Drop --embedding.")
+    if table is not None:
+        _check_scheme(target, table)
     stored = _exact_dtype(checkpoint)
     source = Source(checkpoint, torch.float32 if calibration else stored, _CPU)
     if isinstance(target, BlockFormat):
         names = [layer.name for layer in make_plan(source.model, scheme, skip, None).targets]
         skip = [*skip, *target.must_skip(names)]
-    model = assemble(source, _storage(), scheme, skip, chosen, calibration, options)
+    model = assemble(source, _storage(), scheme, skip, chosen, calibration, options, table)
     if format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
         return model.float()
     return model.to(stored) if calibration else model
@@ -87,19 +96,21 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
 
 def save_beside(model: Any, checkpoint: Checkpoint, out: Path, format: Format | None) -> str:
     """Save ``model``, with the other files of the checkpoint that it came from."""
+    if format is registry.ONE_FILE or checkpoint.location.is_file():  # it holds its tokenizer
+        return save_with(model, out, format)
     entries, model_type = checkpoint.entries.values(), checkpoint.config.get("model_type")
     files = checkpoint.container.companions(entries, model_type, out.expanduser())
     copied = [name for name, goes in files.items() if goes]
-    add_files = partial(companions.copy, checkpoint.folder, copied, out.expanduser())
+    add_files = partial(companions.copy, checkpoint.location, copied, out.expanduser())
     written = save_with(model, out, format, add_files)
     if left := [name for name, goes in files.items() if not goes]:
         warn(
-            f"These were taken for other forms of the model in {checkpoint.folder}, or for the "
+            f"These were taken for other forms of the model in {checkpoint.location}, or for the "
             f"state of its training, and were not copied: {', '.join(left)}."
         )
-    if _has_tokenizer(out) and not _has_tokenizer(checkpoint.folder):
+    if _has_tokenizer(out) and not _has_tokenizer(checkpoint.location):
         warn(
-            f"{checkpoint.folder} has no tokenizer, so the one in {out} was kept. "
+            f"{checkpoint.location} has no tokenizer, so the one in {out} was kept. "
             "Replace it if it belongs to another model."
         )
     return written
@@ -112,9 +123,9 @@ def _has_tokenizer(folder: Path) -> bool:
 def _refuse_adapter(checkpoint: Checkpoint) -> None:
     if UNAPPLIED_ADAPTER in checkpoint.notes:
         raise CheckpointError(
-            f"{checkpoint.folder} holds a PEFT adapter beside its weights, which the result would "
-            "lack. Merge it first with merge_and_unload(), or give the path of the weights file "
-            "to take the base model alone."
+            f"{checkpoint.location} holds a PEFT adapter beside its weights, which the result "
+            "would lack. Merge it first with merge_and_unload(), or give the path of the weights "
+            "file to take the base model alone."
         )
 
 
@@ -129,7 +140,7 @@ def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 def _check_scheme(format: Format, scheme: Scheme) -> None:
     """Refuse now a scheme that ``format`` would refuse after all the work."""
-    spec = LayerSpec(scheme, 32 * min(scheme.group_size or 1, 4096), 32, _CPU, torch.float32)
+    spec = LayerSpec(scheme, 256 * min(scheme.group_size or 1, 4096), 32, _CPU, torch.float32)
     layer = LayerInfo("", "", scheme, spec.in_features, 32, partial(samples.random_weight, spec))
     if cause := registry.unsupported(format, [scheme]) or format.layer_refusal(layer):
         raise CheckpointError(f"The format '{format.name}' cannot be used: {cause}.")

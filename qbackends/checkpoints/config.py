@@ -13,10 +13,9 @@ from ..errors import CheckpointError, describe
 from ..integrations.pretrained import NAME_KEY
 from ..integrations.skeleton import need_transformers
 from . import remote_code
-from .containers.jsonfile import read_json, unquoted
+from .containers.base import COUNT_LIMIT, Container
+from .containers.jsonfile import unquoted
 
-COUNT_LIMIT = 10_000
-"""The most layers, experts or the like that a config may claim."""
 LABEL_LIMIT = 1_000_000
 
 _COUNTS = ("layer", "layers", "experts", "blocks", "depth")
@@ -61,11 +60,11 @@ def make_config(values: dict[str, Any], file: Path) -> Any:
         raise CheckpointError(f"{file} does not describe a model: {cause}.") from error
 
 
-def load_generation_config(model: Any, folder: Path) -> None:
-    """Give ``model`` the folder's generation settings, if it has both."""
-    file = folder / "generation_config.json"
-    if model.can_generate() and file.is_file():
-        values = _tidy(read_json(file), None)
+def load_generation_config(model: Any, container: Container) -> None:
+    """Give ``model`` the container's generation settings, if it has both."""
+    name = "generation_config.json"
+    if model.can_generate() and (stored := container.settings(name)) is not None:
+        values, file = _tidy(stored, None), container.settings_file(name)
         try:
             model.generation_config = type(model.generation_config).from_dict(values)
         except Exception as error:

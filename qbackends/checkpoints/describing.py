@@ -62,6 +62,7 @@ def contents_of(stored_model: StoredModel, for_shared: bool) -> Contents:
         is_pretrained=is_pretrained(model),
         is_encoder=is_pretrained(model) and not model.can_generate(),
         has_our_modules=is_quantized(model),
+        tables=tuple(m.head.scheme for m in modules.values() if isinstance(m, Embedding)),
         float_obstacle=stored_model.float_obstacle(),
     )
     if not for_shared or not layers:
@@ -132,7 +133,7 @@ class _Outline(Checkpoint):
     """A float checkpoint that has not been written: a config, and tensors that read as zeros."""
 
     def __init__(self, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self.folder, self.config_file, self.config = Path(), Path(CONFIG), config
+        self.location, self.config_file, self.config = Path(), Path(CONFIG), config
         self.format, self.layers, self.notes = None, {}, []
         self.entries = self.floats = {
             name: Entry(Path("the weights"), name, t.dtype, tuple(t.shape), _zeros)
@@ -159,6 +160,6 @@ def rebuild(model: Any, checkpoint: Checkpoint, generation: dict[str, Any] | Non
             type(built.generation_config).from_dict(_as_read(generation))
     except Exception as error:  # a family's constructor may raise anything at an edited config
         text = str(error) if isinstance(error, Error) else describe(error)
-        cause = text.replace(f"{checkpoint.folder}{os.sep}", "").split(". ")[0].rstrip(".")
+        cause = text.replace(f"{checkpoint.location}{os.sep}", "").split(". ")[0].rstrip(".")
         raise CheckpointError(f"the files would not reopen ({cause})") from None
     return built  # type: ignore[no-any-return]

@@ -45,7 +45,7 @@ def examine(checkpoint: Checkpoint) -> Findings:
     """Decode every layer and read every tensor, keeping none."""
     files = dict.fromkeys(entry.file for entry in checkpoint.entries.values())
     found = Findings(
-        path=str(checkpoint.folder),
+        path=str(checkpoint.location),
         format=(checkpoint.format or UNQUANTIZED).name,
         model_type=checkpoint.config.get("model_type"),
         files={file.name: file.stat().st_size for file in files},

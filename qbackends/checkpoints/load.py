@@ -15,7 +15,7 @@ from ..integrations import distributed
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
 from ..methods.base import Method
-from ..model.mark import ORIGIN, is_quantized
+from ..model.mark import is_quantized
 from ..model.plan import (
     DEFAULT_HEAD,
     NEW,
@@ -35,6 +35,7 @@ from .checkpoint import Checkpoint, dotted
 from .containers.hub import Hub
 from .restoring import FLOAT_IN_CHECKPOINT, restore
 from .source import Source
+from .tokenizer import note_origin
 
 
 def load(
@@ -55,12 +56,14 @@ def load(
     subfolder: str = "",
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    embedding: Scheme | str | None = None,
 ) -> Any:
-    """Open a folder, a weights file or a hub id, and return the model in eval mode.
+    """Open a folder, a weights file, a GGUF file or a hub id, and return the model in eval mode.
 
     Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
-    stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``, ``skip``
-    and ``tokenizer`` mean what they do for ``apply``. With neither, floats stay floats.
+    stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``,
+    ``skip``, ``tokenizer`` and ``embedding`` mean what they do for ``apply``. With none of them,
+    floats stay floats. A suffix, as in "org/repo:Q4_K_M", picks one of several GGUF models.
 
     Args:
         dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
@@ -81,7 +84,8 @@ def load(
     hub = Hub(revision, token, cache_dir)
     checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
     source = Source(checkpoint, dtype, device, model)
-    return assemble(source, selector, scheme, skip, head, calibration, {"tokenizer": tokenizer})
+    options = {"tokenizer": tokenizer}
+    return assemble(source, selector, scheme, skip, head, calibration, options, embedding)
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -112,22 +116,23 @@ def assemble(
     head: Scheme | str | None = DEFAULT_HEAD,
     calibration: Any = None,
     options: Mapping[str, Any] | None = None,
+    embedding: Scheme | str | None = None,
 ) -> Any:
     """Fill the skeleton of ``source``, quantizing what is asked. ``options`` go to calibration."""
     model, checkpoint = source.model, source.checkpoint
     method = method_for(calibration)
     with torch.inference_mode(False), torch.no_grad():
         restore(source, selector)
-        plan = _plan(source, scheme, skip, head, method)
+        plan = _plan(source, scheme, skip, head, embedding, method)
         quantize(plan, method, selector, calibration, options, read_floats=source.fill)
     source.close()
     for note in checkpoint.notes:
-        warn(f"{checkpoint.folder}: {note}", stacklevel=3)
+        warn(f"{checkpoint.location}: {note}", stacklevel=3)
     if is_pretrained(model):
         if checkpoint.repo is not None:  # PEFT writes this name into an adapter, for other machines
             model.name_or_path = model.config.name_or_path = checkpoint.repo
-        if is_quantized(model):
-            vars(model)[ORIGIN] = os.path.abspath(checkpoint.folder)
+        if is_quantized(model) or checkpoint.location.is_file():
+            note_origin(model, checkpoint.location)
     return model
 
 
@@ -136,28 +141,31 @@ def _plan(
     scheme: SchemeRequest,
     skip: str | Iterable[str],
     head: Scheme | str | None,
+    embedding: Scheme | str | None,
     method: Method,
 ) -> Plan:
     """The plan for the layers that are stored in float."""
     is_float, is_asked = source.checkpoint.format is None, scheme is not None or method.needs_data
     for key in source.match.new:
         note_float(source.match.owner(key), NEW)
-    plan = make_plan(source.model, scheme, skip, head)
+    plan = make_plan(source.model, scheme, skip, head, embedding)
     plan.leave_float(lambda target: float_reason(target.module))
     if not is_float:
         plan.keep_earlier_floats(scheme, head, FLOAT_IN_CHECKPOINT)
     elif not is_asked:
         plan.keep_earlier_floats(scheme, head, "no scheme was asked for")
-    if is_float and not plan.targets:
+    if is_float and not (plan.targets or plan.tables):
         return Plan(source.model)  # with no reasons noted, a later `apply` takes every layer
     if is_asked and not is_float:
         source.checkpoint.note(
             "Layers that are already quantized stay as they are stored, since rounding twice "
             "would add error. To change their scheme, start from the float model."
         )
-    for target in plan.targets:
-        target.spec = replace(target.spec, device=source.device)
-    plan.targets = [_Stored(**vars(target), source=source) for target in plan.targets]
+    plan.tables = [table for table in plan.tables if not float_reason(table.module)]
+    for targets in (plan.targets, plan.tables):
+        for target in targets:
+            target.spec = replace(target.spec, device=source.device)
+        targets[:] = [_Stored(**vars(target), source=source) for target in targets]
     if not method.needs_data:
         # The largest go first, while there is room for the copies that packing makes.
         plan.targets.sort(key=lambda target: -target.spec.in_features * target.spec.out_features)

@@ -28,7 +28,7 @@ HEAD = "lm_head.weight"
 _STALE = re.compile(
     r"(^|\.)(inv_freq|masked_bias|causal_mask|position_ids|(cos|sin)_cached|_float_tensor)$"
 )
-_ACTIVATION_SCALE = re.compile(r"\.(input|output)_(scale|zero_point)$")
+_ACTIVATION_SCALE = re.compile(r"\.(input|output|activation)_((global_)?scale|zero_point)$")
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
 _MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
 _LAST_NUMBER = re.compile(r"(.*\.)(\d{1,6})(\..*)")

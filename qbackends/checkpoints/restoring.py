@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..interface import LayerSpec
 from ..model import swap
-from ..model.plan import find_heads, module_names, note_float
+from ..model.plan import REMARK, find_heads, module_names, note_float
 from ..nn import float_layers, ties
 from ..nn.experts import Experts, arrangement, is_experts
 from ..nn.joined import Joined
@@ -18,7 +18,7 @@ from ..nn.slicing import concatenate
 from ..progress import track
 from ..selection import Selector
 from ..weight import QuantWeight
-from .checkpoint import dotted
+from .checkpoint import Layer, dotted
 from .source import Rows, Source
 
 FLOAT_IN_CHECKPOINT = "it is float in the checkpoint"
@@ -50,6 +50,7 @@ def restore(source: Source, selector: Selector) -> None:
         if new is None:
             note_float(module, UNPACKED)
             continue
+        _remark(source, names[0], module, new)
         weight = module._parameters.get("weight")
         new = swap.replace(model, names, new)
         if isinstance(new, Linear):
@@ -58,8 +59,35 @@ def restore(source: Source, selector: Selector) -> None:
         for table in tied if isinstance(new, Linear) else ():
             swap.tie(model, quantized[table], new)  # type: ignore[arg-type]
             tables.remove(table)
+    heads_of_tables: dict[int, Any] = {}
     for table in tables:
-        note_float(table, UNPACKED)
+        name, key = quantized[table][0], id(table.weight)
+        if key not in heads_of_tables:
+            heads_of_tables[key] = _table(source, name, table, selector)
+            _remark(source, name, table, heads_of_tables[key])
+        if heads_of_tables[key] is None or table.max_norm is not None:
+            note_float(table, UNPACKED)
+        else:
+            swap.tie(model, quantized[table], heads_of_tables[key])
+
+
+def _remark(source: Source, name: str, old: nn.Module, new: nn.Module | None) -> None:
+    """Give ``report`` what the format has to say about the layers that stand in for ``old``."""
+    match = source.match
+    keys = [dotted(name, own) for own in old._parameters if dotted(name, own) in match.origins]
+    stored = [match.stored[each] for key in keys for each in match.origins[key][0].keys]
+    remarks = {item.format.remark(item) or "" for item in stored if isinstance(item, Layer)} - {""}
+    for layer in new.modules() if new is not None and remarks else ():
+        if isinstance(layer, Linear):
+            vars(layer)[REMARK] = ", ".join(sorted(remarks))
+
+
+def _table(source: Source, name: str, table: nn.Embedding, selector: Selector) -> nn.Module | None:
+    """A layer that holds a table which no head shares. Only its embeddings refer to it."""
+    rows = source.rows(dotted(name, "weight"), source.device)
+    if rows is None or len((rows := _merged(rows)).parts) != 1:
+        return None
+    return _layer(source, name, rows.parts[0], None, table.weight.dtype, selector, is_head=True)
 
 
 def _linear(

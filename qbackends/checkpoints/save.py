@@ -14,18 +14,22 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe, warn
 from ..formats import Contents, Format, registry
-from ..formats.registry import FALLBACK, UNQUANTIZED
+from ..formats.registry import FALLBACK, ONE_FILE, UNQUANTIZED
 from ..formats.shared import SharedFormat
 from ..integrations import peft, pretrained_saving, pytorch
 from ..integrations.pretrained import is_pretrained
 from ..model import adopt
+from ..model.plan import REMARK
+from ..nn.embedding import Embedding
 from ..nn.linear import Linear
 from ..weight import block_elements
-from . import originals
+from . import originals, saving_gguf
 from .checkpoint import Checkpoint
 from .containers import atomic, writing
+from .containers.gguf.reading import is_gguf
 from .describing import contents_of, rebuild
 from .stored_model import StoredModel
+from .tokenizer import origin_file
 
 _SHARED = [format for format in registry.WRITABLE if isinstance(format, SharedFormat)]
 
@@ -48,31 +52,53 @@ def save(
             they cannot hold; "qbackends", which holds any; or "float", an ordinary checkpoint of
             the dequantized weights in the model's dtype. None takes a shared quantized format if
             it can. A file that vLLM would refuse gets a warning, unless "qbackends" was named.
+            "gguf" writes one file for llama.cpp, and a ``path`` that ends in ".gguf" implies it.
         tokenizer: a tokenizer or processor, to save beside the model, in place of an older one.
+            A save to or from a GGUF file gets the one that the model came with by default.
     """
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise UsageError(f"tokenizer= takes a tokenizer, not a {type(tokenizer).__name__}.")
     if not isinstance(model, nn.Module) or not isinstance(path, str | os.PathLike):
         raise UsageError("save takes a torch.nn.Module, and then the path of a folder.")
-    named = None if format is None else registry.writable(format)
-    return save_with(model, Path(path), named, getattr(tokenizer, "save_pretrained", None))
+    return save_with(model, Path(path), format_for(Path(path), format), tokenizer=tokenizer)
+
+
+def format_for(path: Path, name: str | None) -> Format | None:
+    """The format that a caller has named, in so many words or by the suffix of a new file."""
+    if name is None and is_gguf(path) and not path.is_dir():
+        return registry.ONE_FILE
+    return None if name is None else registry.writable(name)
 
 
 def save_with(
-    model: nn.Module, path: Path, named: Format | None, add_files: Callable[[Path], object] | None
+    model: nn.Module,
+    path: Path,
+    named: Format | None,
+    add_files: Callable[[Path], object] | None = None,
+    tokenizer: Any = None,
 ) -> str:
     """``save``, with a function that puts more files in the new folder."""
     model, folder = pytorch.uncompiled(model), path.expanduser()
-    if folder.exists() and not folder.is_dir():
+    if tokenizer is None and named is not ONE_FILE and (source := origin_file(model)):
+        try:  # there are no files that the user could copy
+            tokenizer = source.tokenizer()
+        except CheckpointError as error:
+            warn(f"{folder} gets no tokenizer. {error}")
+    add_files = getattr(tokenizer, "save_pretrained", add_files)
+    if folder.exists() and not folder.is_dir() and not (named is ONE_FILE and is_gguf(folder)):
         raise CheckpointError(f"Cannot save to {folder}: it is a file. Give a folder.")
     if wrapped := [name for name, module in model.named_modules() if peft.is_wrapper(module)]:
         raise CheckpointError(
             f"Cannot save: '{wrapped[0]}' has an adapter. Save the adapter alone with PEFT's "
             "save_pretrained, or merge it exactly: qbackends.dequantize(model).merge_and_unload()."
         )
+    if named is ONE_FILE:
+        return _save_file(model, saving_gguf.file_for(folder), tokenizer)
     if named is UNQUANTIZED:
         adopt.refuse_foreign(model, "Cannot save as floats")
-    writes_floats = named is UNQUANTIZED or not any(isinstance(m, Linear) for m in model.modules())
+    writes_floats = named is UNQUANTIZED or not any(
+        isinstance(module, Linear | Embedding) for module in model.modules()
+    )
     originals.protect(model, folder, writes_floats)
 
     stored_model = StoredModel(model)
@@ -91,6 +117,25 @@ def save_with(
     if may_serve and contents.layers and named is not FALLBACK:
         _warn_for_vllm(contents, format, folder)
     return format.name
+
+
+def _save_file(model: nn.Module, file: Path, tokenizer: Any) -> str:
+    adopt.refuse_foreign(model, "Cannot save as GGUF")
+    stored = StoredModel(model)
+    contents = contents_of(stored, for_shared=False)
+    # A layer that was widened as it was read is copied from its file, whatever its scheme.
+    own = (layer for layer in contents.layers if REMARK not in vars(stored.modules[layer.name]))
+    _choose(ONE_FILE, replace(contents, layers=tuple(own)))
+    try:
+        saving_gguf.save(model, file, tokenizer)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The format '{ONE_FILE.name}' cannot hold this model: {str(error).rstrip('.')}. "
+            f"The format '{FALLBACK.name}' holds any model exactly."
+        ) from None
+    except OSError as error:
+        raise _failure(file, error) from error
+    return ONE_FILE.name
 
 
 def _choose(named: Format | None, contents: Contents) -> Format:

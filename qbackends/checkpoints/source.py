@@ -80,7 +80,7 @@ class Source:
                 raise CheckpointError(f"{checkpoint.config_file}: {error}.") from None
             skeleton.initialize(self.model, self.match.new, device)
         if not isinstance(model, nn.Module):
-            load_generation_config(self.model, checkpoint.folder)
+            load_generation_config(self.model, checkpoint.container)
 
     def _check_config(self, config: Any) -> None:
         vars(config).pop("quantization_config", None)
@@ -104,7 +104,7 @@ class Source:
         if config is None or not (wanted or type(config).__module__.startswith("transformers.")):
             config = make_config(self.checkpoint.config, file)
         self._check_config(config)
-        config.name_or_path = str(self.checkpoint.folder)
+        config.name_or_path = str(self.checkpoint.location)
         if dtype == "auto":
             dtype = config.dtype if config.dtype in FLOATS else self.checkpoint.float_dtypes()[0]
         model_class = skeleton.choose_class(config, wanted)

@@ -5,13 +5,12 @@ import os
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..errors import UsageError, describe
-from ..integrations.generation import compile_config, load_tokenizer
+from ..integrations.generation import compile_config
 from .convert import Revision
 from .printing import escape, plain_console
 
@@ -19,7 +18,7 @@ Option = typer.Option
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder, float or quantized.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     prompt: Annotated[str, typer.Argument(help="What to ask.")],
     scheme: Annotated[
         str | None, Option(help="int8 (the default for a float model), int4, int4-g64, nf4...")
@@ -61,9 +60,9 @@ def generate(
     checkpoint = Checkpoint(model, hub=Hub(revision))
     if scheme is None and checkpoint.format is None:
         scheme = "int8"
-    inputs, tokenizer = _encode(model, checkpoint.folder, prompt, chat)
+    inputs, tokenizer = _encode(model, checkpoint.container, prompt, chat)
     loaded = qbackends.load(
-        model if os.path.exists(model) else checkpoint.folder,  # the hub has been asked once
+        model if os.path.exists(model) else checkpoint.location,  # the hub has been asked once
         scheme=None if scheme == "float" else scheme,
         backend=selector,
         dtype=dtype,
@@ -85,11 +84,11 @@ def generate(
     console.print(_speed(inputs["input_ids"].shape[1], times), style="dim")
 
 
-def _encode(model: str, folder: Path, prompt: str, chat: bool) -> tuple[Any, Any]:
+def _encode(model: str, container: Any, prompt: str, chat: bool) -> tuple[Any, Any]:
     """The model's inputs for ``prompt``, and the tokenizer."""
     remedy = "Put its tokenizer files beside it."
     try:
-        tokenizer = load_tokenizer(folder)
+        tokenizer = container.tokenizer()
     except UsageError as error:
         raise UsageError(f"Cannot run {model}: {error}. {remedy}") from error
     if chat and tokenizer.chat_template:

@@ -15,7 +15,7 @@ Option = typer.Option
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A float model's hub id or folder.")],
-    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write, or a .gguf file.")],
     scheme: Annotated[
         str | None,
         Option(help="int4-g64, nf4... The default is int8; int4 with --calibration, gptq or awq."),
@@ -36,22 +36,25 @@ def quantize(
     device: Annotated[str, Option(help="Where --calibration computes.")] = "cpu",
     ignore: Annotated[list[str] | None, Option(help=IGNORE_HELP)] = None,
     revision: Revision = None,
+    embedding: Annotated[
+        str | None, Option(help="The scheme of an embedding that no head shares, or 'float'.")
+    ] = None,
 ) -> None:
     """Quantize a checkpoint a layer at a time, and save it with the folder's other files."""
     from ..checkpoints import commands
     from ..checkpoints.checkpoint import Checkpoint
     from ..checkpoints.containers.hub import Hub
-    from ..formats import registry
+    from ..checkpoints.save import format_for
     from ..reporting import layers_text, report, saving_text
 
-    named = None if format is None else registry.writable(format)
-    check_output(out)
+    named = format_for(out, format)
+    check_output(out, named)
     if calibration is None and (samples or length):
         raise UsageError("--samples and --length size the calibration data. Add --calibration.")
     if calibration is None and device != "cpu":
         raise UsageError("--device is where calibration computes. Add --calibration, or drop it.")
     checkpoint = Checkpoint(model, ignore=ignore or (), hub=Hub(revision), whole=True)
-    if out.resolve() == checkpoint.folder.resolve():
+    if out.resolve() == checkpoint.location.resolve():
         raise UsageError(f"Writing to {out} would replace the float model. Give another folder.")
     resume = Path(f"{out.resolve()}.partial")
     ranks: Any = nullcontext((0, device))
@@ -63,7 +66,9 @@ def quantize(
         ranks = torchrun(device)
     with ranks as (rank, where):
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
-        result = commands.quantize(checkpoint, scheme, named, skip or (), head, data, options)
+        result = commands.quantize(
+            checkpoint, scheme, named, skip or (), head, data, options, embedding
+        )
         if rank == 0:
             written = commands.save_beside(result, checkpoint, out, named)
             if calibration is not None:

@@ -87,12 +87,15 @@ class Format:
     """The names of the tensors that only a quantized layer has."""
     shares: tuple[str, ...] = ()
     """The names of a layer's other tensors, which float modules may use too."""
+    row_tensors: tuple[str, ...] = ()
+    """The tensors whose first dimension is the layer's outputs. ``outputs`` is then not asked."""
     all_or_none: tuple[str, ...] = ()
     """The optional tensors that every layer of a checkpoint must have if one layer does."""
     has_activation_scales = False
     """Whether it stores the scales by which some activations' outputs are divided."""
-    writes: Literal["layers", "state_dict", "floats"] | None = None
-    """What ``save`` stores: encoded layers, our modules' state dict or dequantized weights."""
+    writes: Literal["layers", "state_dict", "floats", "file"] | None = None
+    """What ``save`` stores: encoded layers, our modules' state dict, dequantized weights, or a
+    GGUF file in place of a folder."""
     settings_file: str | None = None
     """The file in which its readers expect a second copy of the ``quantization_config``."""
     default_head: str | None = "int8"
@@ -103,6 +106,11 @@ class Format:
     def translate(self, settings: Settings) -> Settings:
         """Restate settings that bear this format's label but describe another format's tensors."""
         return settings
+
+    def stacks(self, stored: Shapes, settings: Settings) -> dict[str, tuple[str, str]]:
+        """The tensors that hold all of a module's experts along their first dimension. Each comes
+        with what precedes and what follows an expert's number in the name of its part."""
+        return {}
 
     def check(self, settings: Settings) -> None:
         """Raise for the settings of a variant that we do not read."""
@@ -126,7 +134,11 @@ class Format:
 
     def outputs(self, tensors: Tensors) -> int:
         """The number of a layer's outputs, found without reading its codes."""
-        raise NotImplementedError
+        raise CheckpointError(f"'{self.row_tensors[0]}' is missing, or is not a matrix")
+
+    def remark(self, tensors: Tensors) -> str | None:
+        """What ``report`` should say about a layer. No tensor is read for it."""
+        return None
 
     def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
         """A layer's weight. ``in_features`` is the model's, if that is known."""

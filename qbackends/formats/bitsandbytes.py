@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import bitpack
+from ..codebooks import CODEBOOKS
 from ..constants import divide
 from ..errors import CheckpointError
-from ..scheme import CODEBOOKS, Scheme
+from ..scheme import Scheme
 from ..weight import FLOATS, QuantWeight, narrowed
 from . import groups, shared
 from .base import INTEGERS, Settings, Tensors, take, take_scales
@@ -24,7 +25,8 @@ _STATE = "weight.quant_state.bitsandbytes__"
 _BLOCK_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 32)
 _INT8 = ("SCB", "weight_format")
 _NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
-_4BIT = ("weight.absmax", "weight.quant_map", *_NESTED, *(_STATE + book for book in CODEBOOKS))
+_BOOKS = ("nf4", "fp4")
+_4BIT = ("weight.absmax", "weight.quant_map", *_NESTED, *(_STATE + book for book in _BOOKS))
 
 
 def _is_int8(tensors: Tensors) -> bool:
@@ -37,7 +39,7 @@ def _is_int8(tensors: Tensors) -> bool:
 
 def _state(tensors: Tensors) -> tuple[str, dict[str, Any]]:
     """The code book's name, and the JSON text that the layer carries in a tensor."""
-    books = [book for book in CODEBOOKS if _STATE + book in tensors]
+    books = [book for book in _BOOKS if _STATE + book in tensors]
     if len(books) != 1:
         raise CheckpointError(f"'{_STATE}nf4' (or fp4) is {'surplus' if books else 'missing'}")
     name = _STATE + books[0]

@@ -1,4 +1,5 @@
-"""compressed-tensors' "pack-quantized" files, whose codes are laid out as ours are."""
+"""compressed-tensors' files. We write "pack-quantized", whose codes are laid out as ours are, and
+also read its int8, FP8 and FP4 layouts."""
 
 from __future__ import annotations
 
@@ -10,13 +11,18 @@ from torch import Tensor
 
 from .. import bitpack
 from ..errors import CheckpointError
-from ..scheme import BITS, Scheme
+from ..scheme import COMMON_BITS, Scheme
 from ..weight import FLOATS, QuantWeight, narrowed
-from . import groups, shared
+from . import groups, shared, small_floats
 from .base import ACTIVATIONS, INTEGERS, Settings, Shapes, Tensors, ending_in, take, take_scales
 from .contents import Contents, LayerInfo
 
 _LAYOUT = "pack-quantized"
+_READABLE = (
+    *(_LAYOUT, "int-quantized", "float-quantized", "naive-quantized"),
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision"),
+)
+_STRATEGIES = (None, "group", "channel", "tensor", "block", "tensor_group")
 _FUSED_IN_VLLM = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -43,13 +49,15 @@ def _check(settings: Settings) -> None:
     for group in config_groups or [settings]:
         layout = group.typed(str, "format") or settings.typed(str, "format") or _LAYOUT
         weights = _table(group.get("weights"), "weights")
-        if layout != _LAYOUT or weights.typed(str, "type") not in (None, "int"):
+        if layout not in _READABLE:
             raise CheckpointError(
-                f"its compressed-tensors layout is {layout!r}; we read integers in {_LAYOUT!r}"
+                f"its compressed-tensors layout is {layout!r}; we read {', '.join(_READABLE)}"
             )
-        if (bits := weights.typed(int, "num_bits")) not in (None, *BITS):
+        if layout == _LAYOUT and (kind := weights.typed(str, "type")) not in (None, "int"):
+            raise CheckpointError(f"its layout {layout!r} holds integers, not the type {kind!r}")
+        if (bits := weights.typed(int, "num_bits")) not in (None, *COMMON_BITS):
             raise CheckpointError(f"it has 'num_bits: {bits}'; we read 2, 3, 4 and 8")
-        if weights.typed(str, "strategy") not in (None, "group", "channel", "tensor"):
+        if weights.typed(str, "strategy") not in _STRATEGIES:
             raise CheckpointError(f"it has the strategy {weights.get('strategy')!r}")
         if group.get("input_activations") or group.get("output_activations"):
             settings.note(ACTIVATIONS)
@@ -61,10 +69,47 @@ def _check(settings: Settings) -> None:
 
 
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
-    """A layer's weight. The shapes give its bits and groups, and the settings what it must have."""
+    """A layer's weight. The dtype of its codes says which layout it is in."""
+    if "weight" in tensors and "weight_packed" in tensors:
+        raise CheckpointError("'weight' is surplus beside 'weight_packed'")
+    if "weight" in tensors and tensors["weight"].dtype == torch.int8:
+        return _integers(_as_packed(tensors, settings), settings, in_features)
+    if "weight" not in tensors and (
+        "weight_packed" not in tensors or tensors["weight_packed"].dtype != torch.uint8
+    ):
+        return _integers(tensors, settings, in_features)
+    if "weight_g_idx" in tensors or (
+        "weight_zero_point" in tensors and bool(tensors["weight_zero_point"].float().any())
+    ):
+        raise CheckpointError("it is FP8 or FP4 with zero points or a 'weight_g_idx'")
+    if "weight" in tensors:
+        return small_floats.fp8(tensors, "weight_scale", _tile(settings))
+    if "weight_scale" in tensors and tensors["weight_scale"].dtype == torch.uint8:
+        return small_floats.mxfp4(tensors, "weight_packed", "weight_scale")
+    factor = small_floats.one_scale(tensors, "weight_global_scale").reciprocal()
+    return small_floats.nvfp4(tensors, "weight_packed", "weight_scale", factor)
+
+
+def _tile(settings: Settings) -> object:
+    return next(filter(None, (claim.get("block_structure") for claim in _claims(settings))), None)
+
+
+def _as_packed(tensors: Tensors, settings: Settings) -> Tensors:
+    """Signed bytes as "pack-quantized" would hold them at 8 bits."""
+    codes = take(tensors, "weight", (torch.int8,), None, None)
+    scales, _ = small_floats.by_row(tensors, "weight_scale", codes.shape, _tile(settings))
+    packed = groups.to_words(codes.view(torch.uint8) ^ 128)
+    found = {"weight_packed": packed, "weight_shape": torch.tensor(codes.shape)}
+    is_one_grid = tensors["weight_scale"].shape in ((), (1,))
+    return {**tensors, **found, "weight_scale": tensors["weight_scale"] if is_one_grid else scales}
+
+
+def _integers(tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
+    """The shapes give the bits and groups, and the settings what the layer must have."""
     packed = take(tensors, "weight_packed", (torch.int32,), None, None)
     rows, width = take(tensors, "weight_shape", INTEGERS, 2).tolist()
-    fitting = [bits for bits in BITS if bitpack.words(width, bits) == packed.shape[1]]
+    fitting = [bits for bits in COMMON_BITS if bitpack.words(width, bits) == packed.shape[1]]
+    fitting = [8] if "weight" in tensors else fitting
     if rows != len(packed) or not fitting or in_features not in (None, width):
         raise CheckpointError(
             f"'weight_shape' is {[rows, width]}, which does not fit 'weight_packed'"
@@ -183,7 +228,11 @@ def _describe(contents: Contents) -> dict[str, Any]:
 class CompressedTensors(shared.SharedFormat):
     name = "compressed-tensors"
     aliases = ("compressed_tensors", "sparseml")
-    marks = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+    marks = (
+        *("weight_packed", "weight_scale", "weight_shape"),
+        *("weight_zero_point", "weight_g_idx", "weight_global_scale"),
+    )
+    shares = row_tensors = ("weight",)
     check = staticmethod(_check)
     decode = staticmethod(decode)
     encode = staticmethod(encode)
@@ -195,7 +244,7 @@ class CompressedTensors(shared.SharedFormat):
     def outputs(self, tensors: Tensors) -> int:
         if "weight_scale" in tensors and tensors["weight_scale"].numel() > 1:
             return len(tensors["weight_scale"])
-        return len(take(tensors, "weight_packed", (torch.int32,), None, None))
+        return len(take(tensors, "weight_packed", (torch.int32, torch.uint8), None, None))
 
     def priority(self, contents: Contents) -> int:
         return 40

@@ -51,6 +51,8 @@ class Contents:
     """Whether it may be opened to embed or to rank texts."""
     has_our_modules: bool = False
     """Whether any module is ours. Some of ours remain after dequantizing under an adapter."""
+    tables: tuple[Scheme, ...] = ()
+    """The schemes of its quantized embeddings."""
     float_obstacle: str | None = None
     """Why it cannot be written as an ordinary float checkpoint, or None."""
 

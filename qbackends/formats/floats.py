@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..scheme import FEATURES
 from .base import Format
 from .contents import Contents
 
@@ -9,10 +10,11 @@ from .contents import Contents
 class Floats(Format):
     name = "float"
     writes = "floats"
+    features = FEATURES
 
     def priority(self, contents: Contents) -> int:
         """It is chosen only for a model that was dequantized while it had an adapter."""
-        return 5 if contents.has_our_modules and not contents.layers else 0
+        return 5 if contents.has_our_modules and not (contents.layers or contents.tables) else 0
 
     def refusal(self, contents: Contents) -> str | None:
         return contents.float_obstacle

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import __version__, bitpack
 from ..errors import CheckpointError
-from ..scheme import BITS
+from ..scheme import COMMON_BITS
 from ..weight import FLOATS, QuantWeight, narrowed, row_blocks
 from . import groups, shared
 from .base import INTEGERS, Settings, Shapes, Tensors, take, take_scales
@@ -61,7 +61,9 @@ def _fit(
     claimed = settings.typed(int, *_BITS)
     word = 8 * qweight.element_size()
     # A narrow layer may fit several widths. Take the claimed one, then one that leaves no padding.
-    for bits in sorted(BITS, key=lambda bits: (bits != claimed, qweight.shape[1] * bits % 32)):
+    for bits in sorted(
+        COMMON_BITS, key=lambda bits: (bits != claimed, qweight.shape[1] * bits % 32)
+    ):
         inputs = width or len(qweight) * word // bits
         if -(-inputs * bits // word) == len(qweight) and (
             qzeros is None

@@ -141,5 +141,7 @@ def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
     if scheme == weight.scheme:
         return weight
     source = column_groups(weight)[:: scheme.group_width(weight.in_features)]
-    zeros = None if scheme.symmetric else zero_points(weight)[:, source]
-    return replace(weight, scheme=scheme, scales=weight.scales[:, source], zeros=zeros)
+    zeros = zero_points(weight)[:, source] if scheme.has_zeros else None
+    offsets = None if weight.offsets is None else weight.offsets[:, source]
+    scales = weight.scales[:, source]
+    return replace(weight, scheme=scheme, scales=scales, zeros=zeros, offsets=offsets)

@@ -11,6 +11,7 @@ import torch
 
 from ..errors import CheckpointError, WeightError
 from ..nn import state
+from ..scheme import FEATURES
 from ..weight import QuantWeight
 from .base import Format, Settings, Shaped, Shapes, Tensors, ending_in, take, take_scales
 from .contents import Contents
@@ -19,6 +20,7 @@ from .contents import Contents
 class Native(Format):
     name = "qbackends"
     writes = "state_dict"
+    features = FEATURES
     marks = ("packed",)
     shares = tuple(key for key in state.KEYS if key != "packed")
     has_activation_scales = True
@@ -40,10 +42,10 @@ class Native(Format):
 
     def check(self, settings: Settings) -> None:
         version = settings.typed(int, "version")
-        if version not in (None, state.VERSION):
+        if version not in (None, *state.VERSIONS):
             raise CheckpointError(
-                f"it is in version {version} of our format, and this qbackends reads version "
-                f"{state.VERSION}. Upgrade qbackends"
+                f"it is in version {version} of our format, and this qbackends reads up to "
+                f"version {state.VERSIONS[-1]}. Upgrade qbackends"
             )
 
     def outputs(self, tensors: Tensors) -> int:
@@ -62,7 +64,8 @@ class Native(Format):
         return 1
 
     def describe(self, contents: Contents) -> dict[str, Any] | None:
-        label = {"quant_method": self.name, "version": state.VERSION}
+        version = state.version_for([*contents.schemes, *contents.tables])
+        label = {"quant_method": self.name, "version": version}
         return label if contents.has_our_modules else None
 
 

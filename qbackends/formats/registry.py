@@ -6,13 +6,30 @@ from collections.abc import Iterable
 
 from ..errors import CheckpointError, UsageError
 from ..scheme import Scheme
-from . import autoround, awq, bitsandbytes, chatglm, compressed_tensors, floats, gptq, native
+from . import (
+    autoround,
+    awq,
+    bitsandbytes,
+    chatglm,
+    compressed_tensors,
+    floats,
+    fp8,
+    gguf,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+    native,
+)
 from .base import Format, Settings, Shapes, ending_in
 from .contents import Contents
 
 FORMATS: tuple[Format, ...] = tuple(
     module.FORMAT
-    for module in (compressed_tensors, gptq, awq, chatglm, bitsandbytes, native, floats, autoround)
+    for module in (
+        *(compressed_tensors, gptq, awq, modelopt, fp8, mxfp4, mlx, gguf),
+        *(chatglm, bitsandbytes, native, floats, autoround),
+    )
 )
 """Detection and advice take the first one that fits. ``save`` goes by ``Format.priority``."""
 
@@ -21,6 +38,9 @@ FALLBACK: Format = native.FORMAT
 
 UNQUANTIZED: Format = floats.FORMAT
 """The format of a checkpoint that has no quantized layers."""
+
+ONE_FILE: Format = gguf.FORMAT
+"""The format that is written as a file, not a folder."""
 
 READABLE = tuple(format for format in FORMATS if format.marks)
 WRITABLE = tuple(format for format in FORMATS if format.writes)
@@ -45,7 +65,7 @@ def labelled(settings: Settings) -> Format | None:
         return None
     if (found := _find(settings.label, READABLE)) is None:
         raise CheckpointError(
-            f"its format ('quant_method') is {settings.label!r}, which is unknown; we read "
+            f"its format ('quant_method') is {settings.label!r}, which we do not read; we read "
             + ", ".join(format.name for format in READABLE)
         )
     return found

@@ -40,6 +40,8 @@ _UNLIMITED = 1 << 60
 class QuantConfig(QuantizationConfigMixin):
     """The ``quantization_config=`` of ``from_pretrained``: ``apply``'s arguments, less the data."""
 
+    embedding: Scheme | str | None = None
+
     def __init__(
         self,
         scheme: SchemeRequest = None,
@@ -47,13 +49,16 @@ class QuantConfig(QuantizationConfigMixin):
         backend: BackendRequest = None,
         skip: str | Iterable[str] = (),
         head: Scheme | str | None = "int8",
+        embedding: Scheme | str | None = None,
         quant_method: str = METHOD,
         version: int = state.VERSION,
     ) -> None:
         self.quant_method, self.version = quant_method, version
         self.scheme, self.backend, self.head = scheme, backend, head
         self.skip = [skip] if isinstance(skip, str) else list(skip or ())
-        make_plan(nn.Identity(), scheme, (), head)  # refuses an unknown scheme now
+        if embedding is not None:
+            self.embedding = embedding
+        make_plan(nn.Identity(), scheme, (), head, embedding)  # refuses an unknown scheme now
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold: a function or a backend's class is left out."""
@@ -186,7 +191,7 @@ class Quantizer(HfQuantizer):
 
     def _plan(self, model: nn.Module) -> Plan:
         config = self.quantization_config
-        return make_plan(model, config.scheme, config.skip, config.head)
+        return make_plan(model, config.scheme, config.skip, config.head, config.embedding)
 
     def _quantize(self, model: nn.Module) -> None:
         """Install the weights that were rounded as they arrived, and round the others."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import bitpack
-from ..scheme import Scheme
-from ..weight import QuantWeight, narrowed, row_blocks
+from ..scheme import FEATURES, Scheme
+from ..weight import QuantWeight, row_blocks
 from . import grid
 from .base import Method, Statistics
 from .hessian import Hessian
@@ -28,6 +28,8 @@ _CLIPS = {
     2: (1.0, 0.85, 0.7, 0.6, 0.5, 0.4),
     3: (1.0, 0.92, 0.84, 0.76, 0.68),
     4: (1.0, 0.95, 0.9, 0.85, 0.78),
+    5: (1.0, 0.95, 0.9),
+    6: (1.0, 0.96),
     8: (1.0,),
 }
 
@@ -36,6 +38,7 @@ class Gptq(Method):
     """Rounds one column at a time, and adjusts the remaining ones to compensate for its error."""
 
     name = "GPTQ"
+    features = FEATURES
     needs_data = True
 
     def quantize(
@@ -72,24 +75,30 @@ def quantize(
         if drift is not None:
             ideal = ideal + hessian.regress(drift(chunk))
         parts.append(_solve(ideal, nonzero, scheme, hessian))
-    packed, scales, zeros = (torch.cat(part) for part in zip(*parts, strict=True))
-    return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
+    packed, grids = zip(*parts, strict=True)
+    return grid.assemble(scheme, width, torch.cat(packed), grids)
 
 
 def _solve(
     ideal: Tensor, nonzero: Tensor, scheme: Scheme, hessian: Hessian
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Packed codes, scales and zero points. Groups that ``nonzero`` leaves out stay at zero."""
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Packed codes, and the tensors of their grids. Groups not in ``nonzero`` stay at zero."""
+    width = ideal.shape[1]
     scales, zeros = _search(ideal, hessian.costs(), scheme)
-    state = _Solver(ideal, scales * nonzero, zeros, scheme)
+    zeros = zeros * nonzero if scheme.offsets else zeros
+    scales, zeros, tensors = grid.storable(scales * nonzero, zeros, scheme, width)
+    if scheme.offsets:  # once they are taken off, the errors are those of a zero point of 0
+        ideal = ideal - zeros.repeat_interleave(scheme.group_width(width), dim=1)[:, :width]
+        zeros = torch.zeros_like(zeros)
+    state = _Solver(ideal, scales, zeros, scheme)
     state.sweep(hessian)
     if scheme.bits < 8:
         for _ in range(_REFINEMENTS):
-            if not scheme.codebook:
+            if not (scheme.codebook or scheme.multipliers):
                 state.refit_scales(hessian.matrix)
+                tensors["scales"] = state.scales.T
             state.descend(hessian.matrix)
-    packed = bitpack.pack(state.codes().T, scheme.bits)
-    return packed, state.scales.T.contiguous(), zeros.to(torch.uint8)
+    return bitpack.pack(state.codes().T, scheme.bits), tensors
 
 
 def _search(ideal: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .. import bitpack
 from ..errors import WeightError
-from ..scheme import Scheme
-from ..weight import QuantWeight, narrowed, row_blocks
+from ..scheme import FEATURES, Scheme
+from ..weight import QuantWeight, row_blocks
 from . import grid
 from .base import Method, Statistics
 
@@ -15,6 +15,7 @@ class Rounding(Method):
     """Gives each weight the nearest value on a grid that spans its group."""
 
     name = "rounding"
+    features = FEATURES
 
     def quantize(
         self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
@@ -50,12 +51,12 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantWeight:
     ROUNDING.check(scheme)
     rows, width = weight.shape
     packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
-    scales = weight.new_empty(rows, scheme.groups(width), dtype=torch.float32)
-    zeros = torch.empty_like(scales, dtype=torch.uint8)
-    for block in row_blocks(rows, width, weight.device):
+    grids = []
+    for block in row_blocks(rows, width, weight.device) if rows else [slice(0)]:
         groups = grid.grouped(weight[block].float().contiguous(), scheme)
-        scale, zero = grid.fit(groups.amin(2), groups.amax(2), scheme)
+        fitted = grid.fit(groups.amin(2), groups.amax(2), scheme)
+        scale, zero, tensors = grid.storable(*fitted, scheme, width)
         codes = grid.encode(groups, scale.unsqueeze(2), zero.unsqueeze(2), scheme)
         packed[block] = bitpack.pack(codes.flatten(1)[:, :width], scheme.bits)
-        scales[block], zeros[block] = scale, zero
-    return QuantWeight(scheme, width, packed, narrowed(scales), None if scheme.symmetric else zeros)
+        grids.append(tensors)
+    return grid.assemble(scheme, width, packed, grids)

@@ -28,6 +28,7 @@ def apply(
     skip: str | Iterable[str] = (),
     head: Scheme | str | None = DEFAULT_HEAD,
     tokenizer: Any = None,
+    embedding: Scheme | str | None = None,
 ) -> M:
     """Quantize the linear layers of ``model`` in place, and return it.
 
@@ -44,6 +45,7 @@ def apply(
         head: the scheme of the output layer and of an embedding tied to it, or None for float.
             None also dequantizes a head that is already quantized.
         tokenizer: turns calibration text into tokens.
+        embedding: the scheme of a token embedding that no head shares. None leaves it as it is.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -51,7 +53,7 @@ def apply(
             "To open a checkpoint, use qbackends.load."
         )
     selector = Selector.of(backend)
-    plan, adopted = make_plan(model, scheme, skip, head), adopt.targets(model)
+    plan, adopted = make_plan(model, scheme, skip, head, embedding), adopt.targets(model)
     reason = "it is float in the model that was adopted" if adopted else None
     plan.keep_earlier_floats(scheme, head, reason)
     done = _quantized(model)
@@ -59,7 +61,7 @@ def apply(
     if backend is not None:
         plan.moves = [target for target in done if target not in plan.float_heads]
     plan.targets += adopted
-    if not done and not plan.targets:
+    if not (done or plan.targets or plan.tables):
         warn("No layer was quantized. qbackends.report(model) says why each stayed float.")
     elif kept := _unmet([*done, *adopted], scheme, head, calibration is not None):
         warn(

@@ -46,7 +46,9 @@ def mark(model: nn.Module, owns_config: bool) -> None:
             vars(module).setdefault(ORIGIN, os.path.abspath(config.name_or_path))
         if not owns_config and getattr(config, "quantization_config", None) is None:
             hf.use_config_view(model, config)
-        module.config.quantization_config = {"quant_method": METHOD, "version": state.VERSION}
+        layers = (m.head if isinstance(m, Embedding) else m for m in module.modules())
+        version = state.version_for(m.scheme for m in layers if isinstance(m, Linear))
+        module.config.quantization_config = {"quant_method": METHOD, "version": version}
         theirs = getattr(vars(module).get("hf_quantizer"), "quantization_config", None)
         if getattr(theirs, "quant_method", None) != METHOD:
             hf.forget_quantizer(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -34,6 +34,8 @@ DEFAULT_HEAD = _Default("int8")
 
 FLOAT_REASON = "_qbackends_float_reason"
 """The attribute of a module that says why it was left float."""
+REMARK = "_qbackends_remark"
+"""The attribute of a quantized layer that ``report`` adds to its row."""
 NEW = "it is new: the checkpoint lacks it"
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
@@ -109,6 +111,8 @@ class Plan:
 
     model: nn.Module
     targets: list[Target] = field(default_factory=list)
+    tables: list[Target] = field(default_factory=list)
+    """Embeddings that no head shares. They have no inputs to calibrate on, so they are rounded."""
     floats: dict[str, str] = field(default_factory=dict)
     """The reason for each module that stays float, by name."""
     experts: list[tuple[list[str], Experts]] = field(default_factory=list)
@@ -184,6 +188,7 @@ def make_plan(
     scheme: SchemeRequest = None,
     skip: str | Iterable[str] | None = (),
     head: Scheme | str | None = "int8",
+    embedding: Scheme | str | None = None,
 ) -> Plan:
     """Read ``apply``'s arguments against ``model``, whose weights may be on the meta device."""
     scheme = "int8" if scheme is None else scheme
@@ -191,8 +196,9 @@ def make_plan(
         _check_signature(scheme)
     else:
         Scheme.parse(scheme)
-    if head is not None:
-        Scheme.parse(head)
+    for given in (head, embedding):
+        if given is not None:
+            Scheme.parse(given)
     patterns = _patterns(skip)
     modules, stand_ins = _with_experts_split(model)
     for pattern in patterns:
@@ -229,28 +235,41 @@ def make_plan(
             plan.floats[names[0]] = "head=None" if is_head else "the scheme function gave None"
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
-        for embedding in list(embeddings):
-            if reason := skipped(embedding) or (_MAX_NORM if embedding.max_norm else None):
-                plan.floats[modules[embedding][0]] = reason
+        for table in list(embeddings):
+            if reason := skipped(table) or (_MAX_NORM if table.max_norm else None):
+                plan.floats[modules[table][0]] = reason
             else:
-                target.tied.append(modules[embedding])
-                embeddings.remove(embedding)  # a second layer with this weight must not take it
+                target.tied.append(modules[table])
+                embeddings.remove(table)  # a second layer with this weight must not take it
         key = id(module.weight), float_layers.is_conv1d(module)
         target.sharers = by_weight.setdefault(key, [])
         target.sharers.append(target.name)
         plan.targets.append(target)
+    if (
+        embedding is not None
+        and head is None
+        and any(id(m._parameters.get("weight")) in tables for m in output_layers)
+    ):
+        warn("embedding= leaves a table that is tied to the head as it is. Use head= for that.")
+    for sharing in _own_tables(modules) if embedding is not None else ():
+        first, places = sharing[0], [modules[table] for table in sharing]
+        if reason := next(filter(None, map(_table_obstacle, sharing)), None) or skipped(first):
+            plan.floats[places[0][0]] = reason
+        else:
+            spec = _spec(first, embedding or "", places[0][0])
+            plan.tables.append(Target(places[0], first, spec, is_head=True, tied=places))
     plan.leave_float(lambda target: None)  # experts that were all skipped are not split
     return plan
 
 
-def parse_head(word: str) -> Scheme | None:
-    """Read a command's ``--head``, which is a scheme or "float"."""
+def parse_head(word: str, option: str = "head") -> Scheme | None:
+    """Read a command's ``--head`` or ``--embedding``, which is a scheme or "float"."""
     if word.strip().lower() == "float":
         return None
     try:
         return Scheme.parse(word)
     except UsageError as error:
-        raise UsageError(f"{error} For a float head, pass --head float.") from None
+        raise UsageError(f"{error} For a float {option}, pass --{option} float.") from None
 
 
 def _check_signature(scheme: Callable[..., object]) -> None:
@@ -318,6 +337,31 @@ def find_heads(modules: dict[nn.Module, list[str]]) -> set[nn.Module]:
                 if isinstance(output, nn.Module):
                     found.add(getattr(output, "base_layer", output))
     return found
+
+
+def _own_tables(modules: Collection[nn.Module]) -> list[list[nn.Embedding]]:
+    """The token embeddings whose weight no other kind of module has, grouped by that weight.
+
+    In a model that does not say which ones are for tokens, it is every embedding.
+    """
+    named = set()
+    for module in modules:
+        if hasattr(type(module), "get_input_embeddings"):
+            with suppress(AttributeError, NotImplementedError):
+                named.add(module.get_input_embeddings())  # type: ignore[operator]
+    others = (m for m in modules if not isinstance(m, nn.Embedding))
+    shared = {id(parameter) for module in others for parameter in module._parameters.values()}
+    return [
+        tables
+        for key, tables in _embeddings(modules).items()
+        if key not in shared and (not named or not named.isdisjoint(tables))
+    ]
+
+
+def _table_obstacle(table: nn.Embedding) -> str | None:
+    if offloading_hook(table) is not None or is_dtensor(table.weight):
+        return "it is offloaded or sharded; quantize the model before placing it"
+    return _MAX_NORM if table.max_norm else None
 
 
 def _embeddings(modules: Iterable[nn.Module]) -> dict[int, list[nn.Embedding]]:

@@ -63,8 +63,10 @@ def quantize(
         )
     for target in pending:
         target.check(method)
+    for target in plan.tables:
+        target.check(ROUNDING)
     with distributed.together(is_sharded):
-        selectors = _choose_backends([*plan.targets, *plan.moves], selector)
+        selectors = _choose_backends([*plan.targets, *plan.tables, *plan.moves], selector)
 
     # The split of the experts can be undone until the first layer is replaced.
     unsplit = [(names, model.get_submodule(names[0])) for names, _ in plan.experts]
@@ -93,6 +95,8 @@ def quantize(
         for target in track(plan.targets, "Quantizing"):
             swap.install(model, target, target.take_weight(method), selectors[target.name])
             complete(commit)
+        for target in plan.tables:
+            swap.install_table(model, target, target.take_weight(ROUNDING), selectors[target.name])
         for target in plan.moves:
             target.layer._reselect(selectors[target.name])
         for target in plan.float_heads:

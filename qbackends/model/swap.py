@@ -77,6 +77,16 @@ def install(model: nn.Module, target: Target, weight: QuantWeight, selector: Sel
     complete(put_in_place)
 
 
+def install_table(
+    model: nn.Module, target: Target, weight: QuantWeight, selector: Selector
+) -> None:
+    """Replace the embeddings of ``target`` with ones that read from a layer of their own."""
+    spec = target.spec
+    layer = Linear(weight.to(spec.device), backend=selector, dtype=spec.dtype, name=target.name)
+    complete(lambda: [tie(model, names, layer) for names in target.tied])  # type: ignore[func-returns-value]
+    target.module = layer
+
+
 def _fill_sharded_embedding(embedding: Any, weight: QuantWeight) -> None:
     """Give it the quantized table's values, so that the model is the same as in one process."""
     rows, columns = sharded.local_indices(embedding.weight)

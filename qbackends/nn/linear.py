@@ -414,7 +414,7 @@ class Linear(state.SavesWeight, nn.Linear):
             return
         entries, dtype = saved
         scheme, width = state.read_header(entries["weight"])
-        tensors = {name: entries[name] for name in state.TENSORS if name in entries}
+        tensors = {name: entries[name] for name in entries.keys() - {"weight"}}
         weight = QuantWeight(scheme, width, **tensors)
         try:
             self._place(weight, dtype)

@@ -42,9 +42,11 @@ def local_scheme(scheme: Scheme, width: int, columns: Tensor, name: str) -> Sche
     """The scheme in which ``columns`` of a weight keep their exact values.
 
     Where the split cuts groups, they are divided into smaller ones that repeat the scale.
+    Two-level scales are multiplied out.
     """
     if len(columns) == width:
         return scheme
+    scheme = replace(scheme, multipliers=None)
     group = columns // scheme.group_width(width)
     edges = (torch.nonzero(group.diff()).flatten() + 1).tolist()
     if not edges:
@@ -72,7 +74,5 @@ def cut(weight: QuantWeight, rows: Tensor, columns: Tensor, name: str) -> QuantW
         )
     scheme = local_scheme(weight.scheme, width, columns, name)
     groups = columns[:: scheme.group_width(len(columns))] // weight.scheme.group_width(width)
-    zeros = None if weight.zeros is None else weight.zeros[:, groups]
-    return QuantWeight.from_codes(
-        scheme, weight.codes()[:, columns], weight.scales[:, groups], zeros
-    )
+    grids = {k: t[:, groups] for k, t in weight.one_level().tensors().items() if k != "packed"}
+    return QuantWeight.from_codes(scheme, weight.codes()[:, columns], **grids)

@@ -1,36 +1,48 @@
 """A quantized weight as ``state_dict`` entries. These keys are a released format.
 
 ``weight`` is a 1-D int32 header: version, inputs, bits, group size (0 for a row), symmetric,
-code book, act-order. It stands where a float model expects a matrix, so that loading these entries
-into an unquantized model raises. ``packed``, ``scales``, ``zeros`` and ``perm`` are QuantWeight's.
+code book, act-order. Version 2 adds offsets and multipliers, and is written only for a scheme with
+features. The header stands where a float model expects a matrix, so that loading these entries
+into an unquantized model raises. The other entries are QuantWeight's tensors.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..codebooks import CODEBOOKS, MULTIPLIERS
 from ..errors import Error, WeightError
 from ..integrations import peft, pytorch
 from ..scheme import Scheme
-from ..weight import QuantWeight
+from ..weight import TENSORS, QuantWeight
 from . import requantize
 from .float_layers import is_transposed
 
 VERSION = 1
-TENSORS = ("packed", "scales", "zeros", "perm")
+"""The version for a scheme with no features."""
+VERSIONS = (1, 2)
 KEYS = ("weight", *TENSORS)
-_CODEBOOKS = (None, "nf4", "fp4")
+_CODEBOOKS = (None, *CODEBOOKS)
+_MULTIPLIERS = (None, *MULTIPLIERS)
 
 ENTRY = "This is an entry of state_dict(), not a tensor of the module. See Linear.unpack()."
 """A module's attribute for each of its keys, since torch's distributed checkpoints look them up."""
 
 
+def version_for(schemes: Iterable[Scheme]) -> int:
+    """The oldest version that holds these schemes."""
+    return 2 if any(scheme.features for scheme in schemes) else VERSION
+
+
 def header(scheme: Scheme, in_features: int, act_order: bool) -> Tensor:
     """The ``weight`` entry."""
     grid = (scheme.bits, scheme.group_size or 0, int(scheme.symmetric))
-    fields = (VERSION, in_features, *grid, _CODEBOOKS.index(scheme.codebook), int(act_order))
+    version = version_for([scheme])
+    fields = [version, in_features, *grid, _CODEBOOKS.index(scheme.codebook), int(act_order)]
+    if version == 2:
+        fields += int(scheme.offsets), _MULTIPLIERS.index(scheme.multipliers)
     return torch.tensor(fields, dtype=torch.int32, device="cpu")
 
 
@@ -38,16 +50,18 @@ def read_header(fields: Tensor) -> tuple[Scheme, int]:
     """The scheme and the number of inputs."""
     if fields.ndim != 1 or fields.dtype != torch.int32 or not len(fields):
         raise WeightError(f"'weight' is {fields.dtype} {list(fields.shape)}, not an int32 header.")
-    version, *rest = fields.tolist()
-    if version != VERSION:
+    version, *rest = fields[:10].tolist()
+    if version not in VERSIONS:
         raise WeightError(
-            f"'weight' has format version {version}, and this qbackends reads version {VERSION}. "
-            "Upgrade qbackends."
+            f"'weight' has format version {version}, and this qbackends reads up to version "
+            f"{VERSIONS[-1]}. Upgrade qbackends."
         )
-    if len(rest) != 6 or not 0 <= rest[4] < len(_CODEBOOKS):
-        raise WeightError(f"'weight' is a damaged header: {fields[:8].tolist()}.")
-    in_features, bits, size, symmetric, codebook, _ = rest
-    return Scheme(bits, size or None, bool(symmetric), _CODEBOOKS[codebook]), in_features
+    rest += [0, 0] * (version == 1)
+    if len(rest) != 8 or not (0 <= rest[4] < len(_CODEBOOKS) and 0 <= rest[7] < len(_MULTIPLIERS)):
+        raise WeightError(f"'weight' is a damaged header: {fields[:10].tolist()}.")
+    in_features, bits, size, symmetric, codebook, _, offsets, multipliers = rest
+    grid = (bits, size or None, bool(symmetric), _CODEBOOKS[codebook])
+    return Scheme(*grid, offsets=bool(offsets), multipliers=_MULTIPLIERS[multipliers]), in_features
 
 
 def entries(weight: QuantWeight) -> dict[str, Tensor]:
@@ -65,7 +79,7 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
         tensors = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
         scheme, in_features = read_header(state[prefix + "weight"])
         weight = QuantWeight(scheme, in_features, **tensors)
-        if bool(state[prefix + "weight"][-1]) != (weight.perm is not None):
+        if bool(state[prefix + "weight"][6]) != (weight.perm is not None):
             raise WeightError(f"'perm' is {'missing' if weight.perm is None else 'surplus'}.")
         weight.check_values()
     except Error as error:
@@ -76,7 +90,7 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> QuantWeight:
 class SavesWeight(nn.Module):
     """The state dict methods of a ``Linear``, and of an embedding that is tied to one."""
 
-    packed = scales = zeros = ENTRY
+    packed = scales = zeros = offsets = multipliers = offset_multipliers = ENTRY
 
     def _weight_owner(self) -> Any:
         """The ``Linear`` that holds the weight."""

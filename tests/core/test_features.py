@@ -1,5 +1,7 @@
 """The feature gate: a backend is never asked about a scheme whose features it has not listed."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +14,11 @@ from qbackends import LayerSpec, Scheme, registry, samples
 from qbackends_conformance import subject
 
 SPEC = LayerSpec(NEW, 64, 16, torch.device("cpu"), torch.float32)
+
+RELEASED = [
+    *(Scheme(*grid) for grid in product((2, 3, 4, 8), (None, 16, 24, 128), (False, True))),
+    *(Scheme(4, size, True, book) for size in (None, 64) for book in ("nf4", "fp4")),
+]
 
 
 class Old(Minimal):
@@ -27,7 +34,7 @@ class New(Minimal):
     features = frozenset({"float-offsets", "another"})
 
 
-@given(st.sampled_from(subject.SCHEMES), st.frozensets(st.text()))
+@given(st.sampled_from(RELEASED), st.frozensets(st.text()))
 def test_released_schemes_pass_every_gate(scheme, known):
     assert Scheme.parse(str(scheme)).features == frozenset()
     assert scheme.unsupported(known) is None

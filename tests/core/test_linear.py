@@ -212,7 +212,7 @@ def test_the_state_dict_is_the_released_format_on_every_backend(backend):
         (lambda entries: entries.pop("scales"), "'scales' is missing"),
         (lambda entries: entries.pop("zeros"), "needs zero points"),
         (lambda entries: entries.update(scales=entries["scales"] * torch.nan), "NaN"),
-        (lambda entries: entries["weight"][0].fill_(2), "Upgrade qbackends"),
+        (lambda entries: entries["weight"][0].fill_(3), "Upgrade qbackends"),
         (lambda entries: entries.update(make("reference", 96, 21).state_dict()), "20x96"),
     ],
 )

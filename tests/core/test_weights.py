@@ -41,7 +41,7 @@ def test_a_scheme_reads_its_own_name(scheme):
     assert Scheme.parse(str(scheme), 96) == scheme
 
 
-@pytest.mark.parametrize("text", ["int5", "int4-g0", "int4-g", "fp16", "", "nf4-asym", 4])
+@pytest.mark.parametrize("text", ["int7", "int4-g0", "int4-g", "fp16", "", "nf4-asym", 4])
 def test_an_unknown_scheme_is_named(text):
     with pytest.raises(ValueError, match=f"Unknown scheme {text!r}") as caught:
         Scheme.parse(text)

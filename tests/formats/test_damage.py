@@ -107,9 +107,9 @@ def test_a_float_weight_with_nan(tiny, folder_of, tmp_path):
         ("gptq", {"is_marlin_format": True}, "'marlin'"),
         ("gptq", {"bits": "four"}, "'bits'"),
         ("awq", {"version": "GEMV"}, "'gemv'"),
-        ("compressed-tensors", {"config_groups": None, "format": "float-quantized"}, "float-"),
+        ("compressed-tensors", {"config_groups": None, "format": "marlin-24"}, "marlin-24"),
         ("compressed-tensors", {"transform_config": {"config_groups": {"R1": {}}}}, "transform"),
-        ("qbackends", {"version": 2}, "Upgrade"),
+        ("qbackends", {"version": 3}, "Upgrade"),
     ],
 )
 def test_a_format_that_we_do_not_know(saved, format, settings, named):

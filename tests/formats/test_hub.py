@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import gguf_models
+import qbackends
 from helpers import run_python
 
 COMMITS = {"main": "a" * 40, "older": "b" * 40}
@@ -81,7 +83,14 @@ run("quantize", "org/model", home / "older", "--revision", "older")
 assert blocks(qbackends.load(home / "older")) == 3
 assert COMMIT in run("inspect", "org/model", "--revision", "older")
 
+for name in ("org/model/files:q8_0", "org/model/files/m-Q8_0.gguf", "org/model:Q8_0"):
+    assert blocks(qbackends.load(name, **access)) == 4
+assert [file.name for file in home.glob("cache/*/snapshots/*/files/*")] == ["m-Q8_0.gguf"]
+with pytest.raises(qbackends.CheckpointError, match="several GGUF.*m-Q4_0.gguf"):
+    qbackends.load("org/model/files", **access)
+
 huggingface_hub.constants.HF_HUB_OFFLINE = True
+assert qbackends.load_tokenizer("org/model:Q8_0", **access).chat_template
 assert blocks(qbackends.load("org/model/sub", **access)) == 2
 next(home.glob("cache/*/snapshots/*/sub/model.safetensors")).unlink()
 with pytest.raises(qbackends.CheckpointError, match="hub did not give it.*[Oo]ffline"):
@@ -97,6 +106,9 @@ def hub(tiny, tmp_path):
         tiny(num_hidden_layers=blocks).save_pretrained(server.root / folder)
     (server.root / "main/1_Pooling").mkdir()
     (server.root / "main/1_Pooling/config.json").write_text("{}")
+    model, files = gguf_models.float_model(num_hidden_layers=4), server.root / "main/files"
+    qbackends.save(model, files / "m-Q8_0.gguf", tokenizer=gguf_models.tokenizer())
+    (files / "m-Q4_0.gguf").write_text("never fetched")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield f"http://127.0.0.1:{server.server_port}"
     server.shutdown()

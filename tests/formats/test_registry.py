@@ -25,6 +25,14 @@ ALLOWED = {
     "calibration/": {"gptq"},  # the method
     "methods/": {"gptq"},
     "model/quantize.py": {"gptq"},
+    "scheme.py": {"fp8", "mxfp4"},  # the schemes
+    "checkpoints/containers/": {"gguf"},  # the container, which holds only that format
+    "checkpoints/save.py": {"gguf"},
+    "checkpoints/saving_gguf.py": {"gguf"},
+    "checkpoints/tokenizer.py": {"gguf"},
+    "formats/ggml_blocks.py": {"gguf"},  # the library
+    "formats/modelopt.py": {"awq"},  # its own name for a method
+    "formats/small_floats.py": {"mxfp4"},  # the scheme
     "checkpoints/remote_code.py": {"chatglm"},  # the model type
     "cli/diagnosis.py": {"bitsandbytes"},  # the library
     "integrations/pretrained_saving.py": {"awq"},  # a module of transformers
@@ -43,7 +51,13 @@ def formats_named_in(file):
         elif isinstance(node, ast.Constant) and id(node) not in prose:
             words |= {node.value, *re.findall(r"format '([\w-]+)'", str(node.value))}
     # These two are also the package's name and a dtype.
-    if file.name not in ("save.py", "export.py", "checkpoint.py", "commands.py", "inspect.py"):
+    if file.name not in (
+        "save.py",
+        "stored_model.py",
+        "checkpoint.py",
+        "commands.py",
+        "inspect.py",
+    ):
         words -= {"qbackends", "float"}
     return {f.name for f, module in FILES.items() if module in imported or f.name in words}
 

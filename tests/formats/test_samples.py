@@ -3,6 +3,7 @@
 samples/make.py makes the committed ones. Larger ones are tested too, if they lie beside the clone.
 """
 
+import json
 import warnings
 from pathlib import Path
 
@@ -99,3 +100,18 @@ def test_saving_them_is_exact_or_refused(samples, tmp_path, format):
         else:
             again = load(tmp_path / "out", backend="reference")
             assert error(again, expected).abs().max() < 1e-4, path.name
+
+
+@pytest.mark.filterwarnings("ignore:.*rounded activations")
+def test_the_gguf_fp8_fp4_and_mlx_samples_beside_the_clone(shared):
+    pytest.importorskip("gguf")
+    folders = sorted((shared / "more-checkpoints").iterdir())
+    assert len(folders) >= 21
+    for path in folders:
+        expected = load_file(path / "expected" / "expected.safetensors")
+        assert error(qbackends.load(path, backend="reference"), expected).abs().max() < 1e-4, path
+        rows = error(qbackends.load(path), expected).norm(dim=2) / expected["logits"].norm(dim=2)
+        assert rows.median() < 0.05, path
+        if path.name.startswith("gguf"):
+            tokens = json.loads((path / "expected" / "tokens.json").read_text())
+            assert qbackends.load_tokenizer(path)(tokens["text"]).input_ids == tokens["input_ids"]

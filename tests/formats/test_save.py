@@ -238,7 +238,7 @@ def test_a_failed_write_and_then_a_kill_leave_what_was_there(saved):
 def test_bad_arguments(saved, tmp_path):
     model, folder = saved()
     with pytest.raises(qbackends.UsageError, match="gptq, awq"):
-        qbackends.save(model, tmp_path, "gguf")
+        qbackends.save(model, tmp_path, "exl3")
     with pytest.raises(qbackends.CheckpointError, match="is a file"):
         qbackends.save(model, folder.file)
 

@@ -123,8 +123,8 @@ def test_a_new_head_stays_float_and_trainable(tiny, tmp_path):
 def test_the_config_round_trips_and_refuses_early():
     config = QuantConfig(qbackends.Scheme(4, 32), backend=["cpu"], skip="mlp", head=None)
     assert QuantConfig.from_dict(config.to_dict()).to_dict() == config.to_dict()
-    with pytest.raises(qbackends.UsageError, match="int5"):
-        QuantConfig("int5")
+    with pytest.raises(qbackends.UsageError, match="int7"):
+        QuantConfig("int7")
 
 
 _WITHOUT_US = """

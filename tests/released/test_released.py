@@ -221,6 +221,6 @@ def test_the_plugin_does_raise_at_a_scheme_outside_its_contract(plugin):
     model = qbackends.apply(tiny(), "int4", backend=plugin.ReleasedLinear)
     assert {layer.backend for layer in layers(model).values()} == {"released"}
     forged = qbackends.Scheme(4, 32)
-    object.__setattr__(forged, "bits", 5)
+    object.__setattr__(forged, "bits", 7)
     with pytest.raises(plugin.Breach):
         qbackends.apply(tiny(), forged, backend=plugin.ReleasedLinear)

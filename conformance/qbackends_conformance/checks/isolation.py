@@ -24,6 +24,10 @@ def unpacks_to(kernel: QuantLinear, weight: QuantWeight) -> None:
     identical(back.scales.float(), weight.scales.float(), "the scales that it was given")
     if back.zeros is not None and weight.zeros is not None:
         identical(back.zeros, weight.zeros, "the zero points that it was given")
+    for name in weight.tensors().keys() & {"offsets", "multipliers", "offset_multipliers"}:
+        pair = (getattr(each, name) for each in (back, weight))
+        ours, theirs = (t.float() if t.is_floating_point() else t for t in pair)
+        identical(ours, theirs, f"the {name} that it was given")
 
 
 @check("tolerance", kernel=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qbackends import LayerSpec, QuantWeight, samples
+from qbackends import LayerSpec, QuantWeight, bitpack, samples
 
 from ..bench import Bench, rescaled, within
 from ..catalog import check
@@ -132,7 +132,9 @@ def _filled(spec: LayerSpec, codes: Tensor, zero: int) -> QuantWeight:
     weight = samples.random_weight(spec)
     codes = codes.expand(spec.out_features, spec.in_features).to(spec.device)
     zeros = None if weight.zeros is None else torch.full_like(weight.zeros, zero)
-    return QuantWeight.from_codes(spec.scheme, codes, weight.scales, zeros)
+    if spec.scheme.codebook == "e4m3":
+        codes = torch.where((codes & 127) == 127, codes - 1, codes)  # the largest that is not NaN
+    return replace(weight, packed=bitpack.pack(codes, spec.scheme.bits), zeros=zeros)
 
 
 @check("tolerance", kernel=True)
@@ -158,7 +160,8 @@ def long_sums(subject: Subject) -> None:
     for spec in subject.some(specs, 3):
         scheme = spec.scheme
         codes = samples.random_weight(spec, subject.seed).codes()
-        positive = codes & 7 if scheme.codebook == "fp4" else codes | 1 << scheme.bits - 1
+        sign = 1 << scheme.bits - 1
+        positive = codes & sign - 1 if scheme.codebook in ("fp4", "e2m1", "e4m3") else codes | sign
         bench = Bench(subject, spec, _filled(spec, positive, 1))
         for count in subject.pick((1, 9, 40), (1,)):
             bench.verify(bench.exact(count).abs(), "positive weights and inputs")
@@ -204,6 +207,10 @@ def variations(weight: QuantWeight, spec: LayerSpec) -> dict[str, QuantWeight]:
     if weight.zeros is not None:
         ends = index % 2 * ((1 << scheme.bits) - 1)
         found["zero points at both ends"] = replace(weight, zeros=ends.to(weight.zeros))
+    if weight.offsets is not None:
+        found["offsets of both signs, in bfloat16"] = replace(
+            weight, offsets=(weight.offsets * (1 - index % 2 * 2).to(scales)).bfloat16()
+        )
     if not scheme.codebook:
         middle = 1 << scheme.bits - 1
         found["weights that are all zero"] = _filled(spec, torch.tensor(middle), middle)

@@ -215,7 +215,7 @@ def generated(subject: Subject) -> None:
         strategies.none() | strategies.sampled_from([8, 48, 96, 192, 512, 1024]) | sizes,
     )
     def draw(base: LayerSpec, k: int, n: int, count: int, group: int | None) -> None:
-        if group and base.scheme.group_size:
+        if group and base.scheme.group_size and not (base.scheme.multipliers and 256 % group):
             regrouped = replace(base, scheme=replace(base.scheme, group_size=group))
             base = regrouped if subject.accepts(regrouped) else base
         spec = resized(base, k, n)

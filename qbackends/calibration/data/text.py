@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import reprlib
 from functools import cached_property
 from typing import Any
@@ -11,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import CalibrationError, UsageError, describe
-from ...integrations.generation import load_tokenizer
-from ...model.mark import ORIGIN
+from ...checkpoints.tokenizer import tokenizer_of
+from ...errors import CalibrationError, CheckpointError, UsageError, describe
 from .batches import Batch
 from .inputs import Inputs
 from .records import Chat
@@ -51,19 +49,14 @@ class Packer:
         """The caller's tokenizer, or else the one stored with the model."""
         if self._given is not None:
             return getattr(self._given, "tokenizer", self._given)  # a processor holds one
-        place = vars(self.model).get(ORIGIN, "")  # a hub id alone would lose the revision
-        if not os.path.isdir(place):
-            place = getattr(self.inputs.config, "name_or_path", "")
-        cause = "the model names no folder that holds one. Give"
-        if place:
-            try:
-                return load_tokenizer(place)
-            except UsageError as error:
-                cause = f"{error}. Save the tokenizer in the model's folder, or give"
-        raise CalibrationError(
-            f"Text needs a tokenizer, and {cause} token ids instead of text, as records with the "
-            "field 'input_ids'. In Python, you can also pass tokenizer=."
-        )
+        try:
+            return tokenizer_of(self.model, self.inputs.config)
+        except (UsageError, CheckpointError) as error:
+            raise CalibrationError(
+                f"Text needs a tokenizer, and {str(error).rstrip('.')}. Save the tokenizer in the "
+                "model's folder, or give token ids instead of text, as records with the field "
+                "'input_ids'. In Python, you can also pass tokenizer=."
+            ) from None
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair

@@ -12,9 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import CheckpointError
+from ...integrations.generation import load_tokenizer
 from ...weight import FLOATS, row_blocks
 
 CONFIG = "config.json"
+COUNT_LIMIT = 10_000
+"""The most layers, experts or the like that a checkpoint may claim."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +42,36 @@ class Entry:
         """A new tensor on the CPU: all of this one, or a range of its first dimension."""
         return self.reader(self, rows)
 
+    def part(self, index: int) -> Entry:
+        """One item along the first dimension."""
+
+        def read(_: Entry, rows: slice | None) -> Tensor:
+            return self.read(slice(index, index + 1))[0][rows or slice(None)]
+
+        return Entry(self.file, f"{self.name}[{index}]", self.dtype, self.shape[1:], read)
+
     def blocks(self) -> Iterable[slice | None]:
         """The ``rows`` with which to read all of it, a small part at a time."""
         return row_blocks(self.shape[0], math.prod(self.shape[1:])) if self.shape else [None]
+
+
+def read_from_file(offset: int, entry: Entry, rows: slice | None) -> Tensor:
+    """The reader of an entry whose values lie in order, from ``offset`` on."""
+    shape = entry.shape
+    if rows is not None:
+        start, stop, _ = rows.indices(shape[0])
+        offset += start * math.prod(shape[1:]) * entry.dtype.itemsize
+        shape = (stop - start, *shape[1:])
+    tensor = torch.empty(shape, dtype=entry.dtype, device="cpu")
+    try:
+        with entry.file.open("rb") as stream:
+            stream.seek(offset)
+            count = stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    except OSError as error:
+        raise CheckpointError(f"{entry.file}: cannot read {entry}: {error}") from error
+    if count != tensor.nbytes:
+        raise CheckpointError(f"{entry.file}: {entry} was truncated while it was being read.")
+    return tensor
 
 
 @dataclass
@@ -59,6 +90,15 @@ class Container(ABC):
     folder: Path
     file: str | None = None
     repo: str | None = None
+
+    @property
+    def location(self) -> Path:
+        """The path that stands for the checkpoint in messages, and that leads to its tokenizer."""
+        return self.folder
+
+    def tokenizer(self) -> Any:
+        """The tokenizer that goes with the weights."""
+        return load_tokenizer(self.folder)
 
     @abstractmethod
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:

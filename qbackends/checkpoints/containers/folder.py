@@ -12,6 +12,7 @@ from typing import Any
 from ...errors import CheckpointError
 from . import companions
 from .base import CONFIG, Container, Entry
+from .gguf.reading import is_gguf
 from .jsonfile import read_json
 from .tensor_files import open_tensors
 
@@ -77,6 +78,11 @@ class Folder(Container):
         read = {entry.file.name for entry in entries}
         files = companions.listed(self.folder, is_copy)
         return {name: goes for name, goes in files if name not in read and not name.endswith(INDEX)}
+
+
+def has_only_gguf(names: Collection[str]) -> bool:
+    """Whether a folder with these files has its model in GGUF, and in no other container."""
+    return any(map(is_gguf, names)) and not any(name.endswith(SUFFIXES) for name in names)
 
 
 def choose_weights(folder: Path, names: Collection[str], base_name: str | None) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,8 @@ from typing import Any
 from ...errors import CheckpointError, describe
 from . import companions
 from .base import CONFIG
-from .folder import INDEX, Folder, choose_weights, read_index
+from .folder import INDEX, Folder, choose_weights, has_only_gguf, read_index
+from .gguf import reading as gguf
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,32 @@ class Hub:
     cache_dir: str | os.PathLike[str] | None = None
 
     def download(
-        self, repo: str, inside: PurePosixPath, with_weights: bool = True, whole: bool = False
+        self,
+        repo: str,
+        inside: PurePosixPath,
+        with_weights: bool = True,
+        whole: bool = False,
+        tag: str | None = None,
     ) -> Path:
-        """Fetch the settings and one set of weights: many repositories hold several."""
+        """Fetch the settings and one set of weights: many repositories hold several.
+
+        It gives their folder, or the first file of a GGUF model. ``inside`` may name such a file.
+        """
         try:
             from huggingface_hub import list_repo_files
 
             try:
                 listing = list_repo_files(repo, revision=self.revision, token=self.token)
             except Exception:
-                if cached := self._cached(repo, inside, with_weights):
+                if not tag and (cached := self._cached(repo, inside, with_weights)):
                     return cached
+                if with_weights and (snapshot := self._cached_snapshot(repo)):
+                    held = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
+                    if held and (shards := _gguf_shards(repo, held, inside, tag)):
+                        return snapshot / shards[0]
                 raise
+            if with_weights and (shards := _gguf_shards(repo, listing, inside, tag)):
+                return self._fetch(repo, map(PurePosixPath, shards)) / shards[0]
             paths = map(PurePosixPath, listing)
             files = [str(path.relative_to(inside)) for path in paths if path.is_relative_to(inside)]
             if not files:
@@ -78,6 +93,20 @@ class Hub:
         assert snapshot is not None
         return snapshot
 
+    def _cached_snapshot(self, repo: str) -> Path | None:
+        """The cache's folder for this revision, whatever part of it was fetched."""
+        from huggingface_hub import scan_cache_dir
+        from huggingface_hub.errors import CacheNotFound
+
+        cache = None if self.cache_dir is None else Path(self.cache_dir)
+        wanted = self.revision or "main"
+        with suppress(CacheNotFound):
+            for found in scan_cache_dir(cache).repos:
+                for revision in found.revisions if found.repo_id == repo else ():
+                    if wanted in (revision.commit_hash, *revision.refs):
+                        return Path(revision.snapshot_path)
+        return None
+
     def _cached(self, repo: str, inside: PurePosixPath, with_weights: bool) -> Path | None:
         """The folder that was fetched before, if it is complete."""
         from huggingface_hub import try_to_load_from_cache
@@ -90,3 +119,13 @@ class Hub:
                 if not with_weights or Folder(folder).entries():
                     return folder
         return None
+
+
+def _gguf_shards(
+    repo: str, listing: Collection[str], inside: PurePosixPath, tag: str | None
+) -> list[str]:
+    """The files of the GGUF model that is meant, or none if another container is."""
+    names = [name for name in listing if PurePosixPath(name).is_relative_to(inside)]
+    if not tag and not has_only_gguf(names):
+        return []
+    return gguf.shards_of(gguf.choose(repo, names, tag))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CheckpointError, describe
-from .base import Entry
+from .base import Entry, read_from_file
 from .jsonfile import SIZE_LIMIT, json_table
 
 _FETCH_AGAIN = "Copy or download the file again."
@@ -95,27 +95,13 @@ def _span(file: Path, name: str, record: Any, base: int) -> tuple[int, int, Entr
         start, stop = record["data_offsets"]
         are_sizes = all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop))
         if are_sizes and len(shape) <= 16 and math.prod(size or 1 for size in shape) < 1 << 56:
-            return start, stop, Entry(file, name, dtype, shape, partial(_read, base + start))
+            return (
+                start,
+                stop,
+                Entry(file, name, dtype, shape, partial(read_from_file, base + start)),
+            )
     cause = f"'{name}' has an unknown dtype or an impossible size: {str(record)[:200]}"
     raise _damaged(file, cause)
-
-
-def _read(offset: int, entry: Entry, rows: slice | None) -> Tensor:
-    shape = entry.shape
-    if rows is not None:
-        start, stop, _ = rows.indices(shape[0])
-        offset += start * math.prod(shape[1:]) * entry.dtype.itemsize
-        shape = (stop - start, *shape[1:])
-    tensor = torch.empty(shape, dtype=entry.dtype, device="cpu")
-    try:
-        with entry.file.open("rb") as stream:
-            stream.seek(offset)
-            count = stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-    except OSError as error:
-        raise CheckpointError(f"{entry.file}: cannot read {entry}: {error}") from error
-    if count != tensor.nbytes:
-        raise CheckpointError(f"{entry.file}: {entry} was truncated while it was being read.")
-    return tensor
 
 
 def _copy(tensor: Tensor, entry: Entry, rows: slice | None) -> Tensor:

@@ -1,0 +1,73 @@
+"""GGUF's quantized tensors. A layer is one tensor of bytes, named after its ggml type."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from ..errors import CheckpointError
+from ..scheme import FEATURES, Scheme
+from ..weight import QuantWeight
+from .base import Format, Settings, Tensors, take
+from .contents import Contents, LayerInfo
+from .ggml_blocks import KEPT, TYPES, BlockType, WidenedType
+
+_NAMES = ", ".join(kind.name.lower() for kind in KEPT if kind.name != "NVFP4")
+
+
+def mark_of(type_name: str) -> str:
+    """What follows a layer's name in the name of its tensor."""
+    return f"ggml_{type_name}"
+
+
+def type_for(scheme: Scheme) -> BlockType | None:
+    """The type that holds ``scheme``. Larger groups fit too, by repeating their scales."""
+    if scheme.group_size and scheme.group_size % 32 == 0 and not scheme.multipliers:
+        scheme = replace(scheme, group_size=32)
+    return next((kind for kind in KEPT if kind.scheme == scheme), None)
+
+
+class Gguf(Format):
+    name = "gguf"
+    features = FEATURES
+    marks = row_tensors = tuple(map(mark_of, TYPES))
+    writes = "file"
+    default_head = "q8_0"
+
+    def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
+        mark = next(iter(tensors))
+        kind = TYPES[mark.removeprefix(mark_of(""))]
+        rows = take(tensors, mark, (torch.uint8,), None, None)
+        if rows.shape[1] % kind.size:
+            raise CheckpointError(f"its rows are not whole blocks of {kind.name}")
+        weight = kind.decode(rows)
+        weight.check_values()
+        return weight
+
+    def remark(self, tensors: Tensors) -> str | None:
+        kind = TYPES[next(iter(tensors)).removeprefix(mark_of(""))]
+        return f"widened exactly from {kind.name}" if isinstance(kind, WidenedType) else None
+
+    def refusal(self, contents: Contents) -> str | None:
+        for layer in contents.layers:
+            if cause := self.layer_refusal(layer):
+                remedy = "head='q8_0'" if layer.is_head else "such a scheme"
+                return f"for '{layer.name}', {cause}. Quantize the float model with {remedy}"
+        return None
+
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        if (kind := type_for(layer.scheme)) is None:
+            return f"no GGUF type holds {layer.scheme}; the schemes that fit are {_NAMES}"
+        if layer.in_features % kind.width:
+            others = "; q4_0, q5_1, iq4_nl and q8_0 need 32" * (kind.width > 32)
+            return f"{kind.name} needs a multiple of {kind.width} inputs{others}"
+        if kind.name == "NVFP4" and bool((layer.unpack().scales != 1).any()):
+            return f"it has a scale for each row, and GGUF's NVFP4 has none; use one of {_NAMES}"
+        return "it has act-order, and GGUF does not" if layer.act_order else None
+
+    def default_scheme(self, calibrated: bool) -> str:
+        return "q4_1" if calibrated else "q8_0"
+
+
+FORMAT = Gguf()
