@@ -18,7 +18,20 @@ from .extension import native
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 PANEL, CHUNK, LINE = 16, 32, 64
 HUGE_PAGE = 2 << 20
-SHAPE = struct.Struct("7q16f")
+SHAPE = struct.Struct("7q16f7qd")
+MULTIPLIERS = {
+    None: (0, 0),
+    "uint4": (1, 4),
+    "uint6": (1, 6),
+    "int6": (2, 6),
+    "int8": (2, 8),
+    "e8m0": (3, 8),
+    "e4m3": (4, 8),
+}
+"""The ``qb_multiplier_type`` and the bits of each."""
+WHOLE_LEVELS = {"iq4": (8, 1.0), "e2m1": (5, 0.5)}
+"""The code books whose levels are whole steps: the bits that hold those, and the step."""
+HALVED = tuple(map(Scheme.parse, ("q2_k", "q6_k", "nvfp4")))
 
 
 @dataclass(frozen=True)
@@ -29,51 +42,75 @@ class Layout:
     inputs: int
     outputs: int
     scale_dtype: torch.dtype
+    offset_dtype: torch.dtype = torch.float32
 
     def to_bytes(self) -> bytes:
         """The C struct ``qb_shape``."""
-        scheme = self.scheme
-        sizes = (self.inputs, self.outputs, scheme.group_width(self.inputs), scheme.bits)
-        kinds = (DTYPES[self.scale_dtype], not scheme.symmetric, scheme.levels is not None)
-        return SHAPE.pack(*sizes, *kinds, *(scheme.levels or [0] * 16))
+        scheme, size = self.scheme, self.scheme.group_width(self.inputs)
+        sizes = (self.inputs, self.outputs, size, scheme.bits)
+        kinds = (DTYPES[self.scale_dtype], scheme.has_zeros, scheme.levels is not None)
+        levels = scheme.levels if scheme.levels and scheme.bits == 4 else [0] * 16
+        offsets = (scheme.offsets, DTYPES[self.offset_dtype])
+        shift = (-(-scheme.block_width(self.inputs) // size) - 1).bit_length()
+        factors = (*offsets, *MULTIPLIERS[scheme.multipliers], shift)
+        whole = WHOLE_LEVELS.get(scheme.codebook or "", (0, 0))
+        return SHAPE.pack(*sizes, *kinds, *levels, *factors, self._is_halved, *whole)
+
+    @property
+    def _is_halved(self) -> bool:
+        return self.scheme in HALVED and self.inputs >= 16
 
     def size(self) -> tuple[int, int]:
         """The number of panels, and the bytes of each."""
-        return -(-self.outputs // PANEL), self._sections()[2].stop
+        return -(-self.outputs // PANEL), self._sections()["packed"][0].stop
 
     def pack(self, weight: QuantWeight) -> Tensor:
-        scales, zeros, _ = self._sections()
         panels = allocate(*self.size())
         packed, where = weight.packed.contiguous(), (panels.data_ptr(), panels.nbytes)
         native.pack_codes(self.to_bytes(), *where, packed.data_ptr(), torch.get_num_threads())
-        panels[:, scales].view(self.scale_dtype).copy_(_interleaved(weight.scales.detach()))
-        if weight.zeros is not None:
-            panels[:, zeros] = _interleaved(weight.zeros)
+        for name, (section, dtype) in self._sections().items():
+            if name != "packed":
+                rows = _viewed(getattr(weight, name).detach(), dtype)
+                panels[:, section].view(dtype).copy_(_interleaved(rows))
         return panels
 
     def unpack(self, panels: Tensor) -> QuantWeight:
-        scales, zeros, codes = (panels[:, section] for section in self._sections())
-        bits, chunks = self.scheme.bits, -(-self.inputs // CHUNK)
-        # Whole words first and then their bytes: torch is slow to move bytes a long way.
-        words = self._rows(codes.view(torch.int32))
-        stream = words.view(torch.uint8).view(-1, bits, 4).transpose(1, 2).flatten()
-        packed = stream.view(torch.int32).view(self.outputs, chunks * bits)
-        return QuantWeight(
-            self.scheme,
-            self.inputs,
-            packed[:, : -(-self.inputs * bits // 32)].contiguous(),
-            self._rows(scales.view(self.scale_dtype)),
-            None if self.scheme.symmetric else self._rows(zeros),
-        )
+        tensors = {}
+        for name, (section, dtype) in self._sections().items():
+            if name != "packed":
+                rows = self._rows(panels[:, section].view(dtype))
+                tensors[name] = _viewed(rows, torch.int32) if "multipliers" in name else rows
+        return QuantWeight(self.scheme, self.inputs, self._codes(panels), **tensors)
 
-    def _sections(self) -> tuple[slice, slice, slice]:
-        """Where a panel keeps its scales, zero points and codes."""
-        cells = self.scheme.groups(self.inputs) * PANEL
-        zeros_at = cells * self.scale_dtype.itemsize
-        zeros_end = zeros_at + (0 if self.scheme.symmetric else cells)
-        codes_at = -(-zeros_end // LINE) * LINE
-        end = codes_at + -(-self.inputs // CHUNK) * self.scheme.bits * LINE
-        return slice(0, zeros_at), slice(zeros_at, zeros_end), slice(codes_at, end)
+    def _codes(self, panels: Tensor) -> Tensor:
+        bits, chunks = self.scheme.bits, -(-self.inputs // CHUNK)
+        piece = bits // 2 if self._is_halved else bits
+        # Whole words first and then their bytes: torch is slow to move bytes a long way.
+        words = self._rows(panels[:, self._sections()["packed"][0]].view(torch.int32))
+        stream = words.view(torch.uint8).view(-1, piece, 4).transpose(1, 2).flatten()
+        packed = stream.view(torch.int32).view(self.outputs, chunks * bits)
+        return packed[:, : -(-self.inputs * bits // 32)].contiguous()
+
+    def _sections(self) -> dict[str, tuple[slice, torch.dtype]]:
+        """Where a panel keeps each tensor, and the dtype of the elements that it interleaves."""
+        scheme = self.scheme
+        groups, blocks = scheme.groups(self.inputs), scheme.blocks(self.inputs)
+        stream = -(-groups * MULTIPLIERS[scheme.multipliers][1] // 32) * 4
+        parts = {
+            "scales": (blocks, self.scale_dtype),
+            "zeros": (groups * scheme.has_zeros, torch.uint8),
+            "offsets": (blocks * scheme.offsets, self.offset_dtype),
+            "multipliers": (stream, torch.uint8),
+            "offset_multipliers": (stream * scheme.offsets, torch.uint8),
+            "packed": (-(-self.inputs // CHUNK) * scheme.bits, torch.int32),
+        }
+        sections, end = {}, 0
+        for name, (count, dtype) in parts.items():
+            start = -(-end // LINE) * LINE if name == "packed" else end
+            end = start + count * PANEL * dtype.itemsize
+            if count:
+                sections[name] = slice(start, end), dtype
+        return sections
 
     def _rows(self, section: Tensor) -> Tensor:
         """[panels, columns * 16] -> new [outputs, columns]."""
@@ -93,6 +130,12 @@ def allocate(panels: int, panel_bytes: int) -> Tensor:
             aligned = torch.frombuffer(region, dtype=torch.uint8, count=size, offset=start)
             return aligned.view(panels, panel_bytes).detach()
     return torch.empty(panels, panel_bytes, dtype=torch.uint8, device="cpu")
+
+
+def _viewed(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes in each row, as elements of ``dtype``."""
+    columns = rows.shape[1] * rows.itemsize // dtype.itemsize
+    return rows.contiguous().flatten().view(dtype).view(len(rows), columns)
 
 
 def _interleaved(rows: Tensor) -> Tensor:

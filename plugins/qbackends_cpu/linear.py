@@ -18,6 +18,7 @@ class CpuLinear(QuantLinear):
     """Native kernels for every scheme. Its one buffer is ``packed``: see ``Layout``."""
 
     name = "cpu"
+    features = frozenset({"5 bits", "6 bits", "offsets", "multipliers", "iq4", "e2m1", "e4m3"})
     priority = 100
     activation_bits = 8
     mixed_dtypes = True
@@ -46,9 +47,11 @@ class CpuLinear(QuantLinear):
             raise WeightError("The cpu backend needs a weight on the CPU, with no permutation.")
         weight.check_values()  # the kernels' overflow bounds need zero points in range
         super().__init__(weight, spec)
-        del self.scales, self.zeros
+        for name in self._buffers.keys() - {"packed"}:
+            delattr(self, name)
         sizes = (weight.in_features, weight.out_features)
-        self._layout = Layout(weight.scheme, *sizes, weight.scales.dtype)
+        dtypes = [floats.dtype for floats in (weight.scales, weight.offsets) if floats is not None]
+        self._layout = Layout(weight.scheme, *sizes, *dtypes)
         isa = 0 if self.isa == "auto" else ISAS.index(self.isa)
         self._call = (self._layout.to_bytes(), isa)
         self.packed = self._layout.pack(weight)

@@ -112,7 +112,7 @@ class Model:
         _require(part.shape[1] == inputs, "the sizes of its layers do not fit together")
         if isinstance(matrix, Tensor):
             data = self._address(matrix, part.shape)
-            shape = SHAPE.pack(inputs, outputs, 0, 0, DTYPES[matrix.dtype], *[0] * 18)
+            shape = SHAPE.pack(inputs, outputs, 0, 0, DTYPES[matrix.dtype], *[0] * 26)
         elif isinstance(matrix, CpuLinear) and matrix.is_unchanged():
             data = self._address(matrix.packed, matrix._layout.size(), [torch.uint8])
             shape, self.isa = matrix._call[0], max(self.isa, matrix._call[1])

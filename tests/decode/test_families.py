@@ -115,7 +115,13 @@ def test_phi_3_starts_again_where_its_frequencies_change():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", ["int8-g32", "int4", "int3-g32", "int2-g32", "nf4", "fp4"])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("int8-g32", "int4", "int3-g32", "int2-g32", "nf4", "fp4", "int5", "q4_1"),
+        *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4", "nvfp4", "fp8"),
+    ],
+)
 def test_every_scheme_and_dtype(scheme, dtype):
     agrees(quantized(scheme=scheme, dtype=dtype), [9, 1, 2], 0.06)
 

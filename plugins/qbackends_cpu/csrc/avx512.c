@@ -6,6 +6,7 @@
 #define LANES 16
 #define REGISTERS 32
 #define TILE 8
+#define NARROW_BITS 6
 #include "x86.h"
 
 typedef uint16_t lane_shorts __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
@@ -52,6 +53,20 @@ INLINE table load_table(const float levels[16]) { return load_words(levels); }
 INLINE void look_up(const table *levels, words quad, words out[4]) {
     UNROLL for (int run = 0; run < 4; run++)
         out[run] = (words)_mm512_permutexvar_epi32((__m512i)(quad >> 8 * run), (__m512i)*levels);
+}
+
+INLINE words look_up_bytes(const uint8_t bytes[16], words quad) {
+    const __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)bytes));
+    return (words)_mm512_shuffle_epi8(all, (__m512i)quad);
+}
+
+/* E4M3 over 256: its bits, moved into place, are those of a float16. */
+INLINE void fp8_operands(words quad, words out[4]) {
+    UNROLL for (int run = 0; run < 4; run++) {
+        const words moved = (words)((ints)(quad << (24 - 8 * run)) >> 17) & 0xbf80;
+        const lane_shorts halves = __builtin_convertvector(moved, lane_shorts);
+        out[run] = (words)load_halves(&halves);
+    }
 }
 
 #define MULTIPLY qb_multiply_avx512

@@ -4,6 +4,7 @@
 #ifdef QB_HAS_AVXVNNI
 #define TARGET X86_TARGET("avx2,fma,f16c,avxvnni")
 #define TILE 6
+#define NARROW_BITS 6
 #include "x86_256.h"
 
 INLINE words narrow_add(words partial, words quad, words x) {

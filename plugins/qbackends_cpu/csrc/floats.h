@@ -79,8 +79,7 @@ enum { NARROW_TOP = 127, MULTIPLIER_TOP = 8192, WIDE_TOP = 127 * 256 };
 
 /* The factor that takes a span's inputs to integers, and the scale that undoes it. A span under
  * 2^-100 is less than 2^-68 of its row's peak, or empty, and becomes zeros. */
-static inline float qb_grid(qb_kind kind, float peak, float *scale) {
-    float top = kind == NARROW ? NARROW_TOP * MULTIPLIER_TOP : WIDE_TOP;
+static inline float qb_grid(float top, float peak, float *scale) {
     bool empty = peak < 0x1p-100f;
     *scale = empty ? 0 : peak / top;
     return empty ? 0 : top / peak;

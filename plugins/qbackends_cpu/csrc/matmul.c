@@ -74,7 +74,8 @@ static bool multiply_alike(const qb_isa *isa, qb_team *team, const qb_product *p
 }
 
 static bool round_alike(const qb_weight *a, const qb_weight *b) {
-    return a->kind == b->kind && a->shape.group_size == b->shape.group_size;
+    return a->kind == b->kind && a->top == b->top && a->shape.is_halved == b->shape.is_halved &&
+           a->shape.group_size == b->shape.group_size;
 }
 
 bool qb_multiply(const qb_isa *isa, qb_team *team, const qb_product *products, int64_t count,

@@ -27,12 +27,12 @@ static bool parse(PyObject *const *args, Py_ssize_t given, qb_weight *weight, in
                   Py_ssize_t count) {
     char *bytes;
     Py_ssize_t length;
-    qb_shape shape;
+    qb_shape shape = {0};
     if (given != 3 + count) return refuse("wrong number of arguments");
     if (PyBytes_AsStringAndSize(args[0], &bytes, &length) < 0) return false;
-    if (length != sizeof shape)
+    if (length != sizeof shape && length != offsetof(qb_shape, has_offsets))
         return refuse("the extension was built from other sources; reinstall qbackends");
-    memcpy(&shape, bytes, sizeof shape);
+    memcpy(&shape, bytes, (size_t)length);
     const uint8_t *data = PyLong_AsVoidPtr(args[1]);
     if (PyErr_Occurred()) return false;
     int64_t size = PyLong_AsLongLong(args[2]);

@@ -14,6 +14,7 @@
 #define LANES 4
 #define REGISTERS 32
 #define TILE 3
+#define NARROW_BITS 6
 #include "vector.h"
 
 INLINE uint16x4_t load_four(const void *from) { return vreinterpret_u16_u8(vld1_u8(from)); }
@@ -78,6 +79,18 @@ INLINE void look_up(const table *levels, words quad, words out[4]) {
         uint8x16_t pick = (uint8x16_t)(lane_starts + 0x01010101u * run);
         words offsets = (words)vqtbl1q_u8((uint8x16_t)(quad << 2), pick) + 0x03020100;
         out[run] = (words)vqtbl4q_u8(*levels, (uint8x16_t)offsets);
+    }
+}
+
+INLINE words look_up_bytes(const uint8_t bytes[16], words quad) {
+    return (words)vqtbl1q_u8(vld1q_u8(bytes), (uint8x16_t)quad);
+}
+
+/* E4M3 over 256: its bits, moved into place, are those of a float16. */
+INLINE void fp8_operands(words quad, words out[4]) {
+    UNROLL for (int run = 0; run < 4; run++) {
+        const words moved = (words)((ints)(quad << (24 - 8 * run)) >> 17) & 0xbf80;
+        out[run] = (words)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)moved)));
     }
 }
 

@@ -15,8 +15,11 @@ static float peak_of(const float *values, int64_t count) {
     return qb_from_bits(peak);
 }
 
-static void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, float *values) {
-    float factor = qb_grid(kind, peak_of(values, span->count * CHUNK), &((qb_header *)to)->scale);
+static void prepare_span(uint8_t *to, const qb_weight *weight, const qb_span *span, float *values) {
+    const qb_kind kind = weight->kind;
+    qb_header *header = (qb_header *)to;
+    float factor = qb_grid(weight->top, peak_of(values, span->count * CHUNK), &header->scale);
+    uint32_t sum = 0;
     for (int64_t i = 0; i < span->count; i++, values += CHUNK) {
         qb_step *step = qb_step_at(to, kind, i);
         int32_t multiplier = kind == NARROW ? qb_multiplier(peak_of(values, CHUNK) * factor) : 1;
@@ -27,12 +30,14 @@ static void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, float *
             if (input < span->start || input >= span->end) values[k] = 0;
             wide[k] = (int16_t)nearest(values[k] * (factor / (float)multiplier));
             narrow[k] = (int8_t)wide[k];
+            sum += (uint32_t)(wide[k] * multiplier);
         }
         step->multiplier = (uint32_t)multiplier * 0x10001;
         const void *prepared =
             kind == NARROW ? (void *)narrow : kind == WIDE ? (void *)wide : values;
         memcpy(step->values, prepared, CHUNK * (size_t)kind);
     }
+    qb_set_sums(header, sum);
 }
 
 void qb_prepare_portable(qb_block *block, int64_t first, int64_t last) {
@@ -51,7 +56,7 @@ void qb_prepare_portable(qb_block *block, int64_t first, int64_t last) {
             int64_t count = gain == 0 ? 0 : qb_min(span.count * CHUNK, shape->inputs - base);
             for (int64_t k = 0; k < count; k++)
                 values[k] = qb_load(x, base + k, block->dtype) * gain;
-            prepare_span(spans + row * bytes, kind, &span, values);
+            prepare_span(spans + row * bytes, block->weight, &span, values);
             spans += block->rows * bytes;
         }
     }
@@ -66,6 +71,8 @@ static void add_integer_span(const qb_block *block, const uint8_t *panel, const 
         for (int64_t i = 0; i < span->count; i++) {
             uint8_t codes[CHUNK];
             qb_read_codes(block->weight, panel, span->first + i, lane, codes);
+            for (int k = 0; block->weight->shape.level_bits && k < CHUNK; k++)
+                codes[k] = block->weight->level_codes[codes[k]];
             for (int k = 0; k < CHUNK; k++) weights[i][lane][k] = (int16_t)(codes[k] - zero);
         }
     }
@@ -99,7 +106,7 @@ static void add_table_span(const qb_block *block, const uint8_t *panel, const qb
             uint8_t codes[CHUNK];
             qb_read_codes(block->weight, panel, span->first + i, lane, codes);
             for (int k = 0; k < CHUNK; k++)
-                weights[i][k][lane] = block->weight->shape.levels[codes[k]];
+                weights[i][k][lane] = qb_level(&block->weight->shape, codes[k]) / block->weight->step;
         }
     for (int64_t row = 0; row < block->rows; row++, spans += qb_span_bytes(TABLE, span->count)) {
         float dots[PANEL] = {0};
@@ -116,17 +123,30 @@ static void add_table_span(const qb_block *block, const uint8_t *panel, const qb
     }
 }
 
+static void add_offsets(const qb_block *block, const uint8_t *panel, const qb_span *span,
+                        const uint8_t *spans, float totals[][PANEL]) {
+    const int64_t stride = qb_span_bytes(block->weight->kind, span->count);
+    for (int lane = 0; lane < PANEL; lane++) {
+        const float offset = qb_read_offset(block->weight, panel, span->group, lane);
+        for (int64_t row = 0; row < block->rows; row++) {
+            const float sum = ((const qb_header *)(spans + row * stride))->sum;
+            totals[row][lane] = qb_multiply_add(sum, offset, totals[row][lane]);
+        }
+    }
+}
+
 static void multiply_panel(const qb_block *block, const uint8_t *panel, float totals[][PANEL]) {
     const qb_weight *weight = block->weight;
     uint8_t *spans = block->spans;
     EACH_SPAN(span, &weight->shape) {
         float scales[PANEL];
         for (int lane = 0; lane < PANEL; lane++)
-            scales[lane] = qb_load(panel, span.group * PANEL + lane, weight->shape.scale_dtype);
+            scales[lane] = qb_read_scale(weight, panel, span.group, lane);
         if (weight->kind == TABLE)
             add_table_span(block, panel, &span, spans, scales, totals);
         else
             add_integer_span(block, panel, &span, spans, scales, totals);
+        if (weight->shape.has_offsets) add_offsets(block, panel, &span, spans, totals);
         spans += block->rows * qb_span_bytes(weight->kind, span.count);
     }
 }
@@ -141,6 +161,6 @@ void qb_multiply_portable(qb_block *block, int64_t first, int64_t last) {
         for (int64_t row = 0; row < block->rows; row++)
             for (int lane = 0; lane < qb_min(PANEL, outputs - panel * PANEL); lane++)
                 qb_store(block->y, row * block->stride + panel * PANEL + lane, block->dtype,
-                         totals[row][lane] * block->restore[row]);
+                         totals[row][lane] * weight->step * block->restore[row]);
     }
 }

@@ -2,7 +2,11 @@
  *
  * A weight is a row of panels, each of 16 outputs. A panel is one run of memory:
  *
- *     scales [groups][16]   zeros [groups][16]   padding to 64 bytes   chunks
+ *     scales [blocks][16]   zeros [groups][16]   offsets [blocks][16]
+ *     multipliers [bytes][16]   offset multipliers [bytes][16]   padding to 64 bytes   chunks
+ *
+ * It has only the parts that its scheme has. A block is the groups that share a float scale, and
+ * each output's multipliers are the bytes of its canonical bit stream.
  *
  * A chunk holds 32 inputs. In a canonical row these are 4 runs of 8 codes, of `bits` bytes
  * each; the chunk has the same bytes as [bits][16 outputs][4 runs]. So a 32-bit vector lane is
@@ -10,10 +14,13 @@
  * each, which is what the dot-product instructions take.
  *
  * A span is up to 4 chunks of one group. A chunk that several groups share is visited once for
- * each, with the other inputs zeroed, so any group size runs on one kernel.
+ * each, with the other inputs zeroed, so any group size runs on one kernel. But the chunks of Q2_K,
+ * Q6_K and NVFP4, whose groups have 16 inputs, are halved: run r holds codes 4r to 4r + 3 of the
+ * first group and then of the second, so that each group is 4 whole quads.
  *
- * Each output is the sum, in order, of dot(span) * input scale * weight scale. The dot is exact
- * for integer codes. No choice of tile, thread or batch changes a bit of it.
+ * Each output is the sum, in order, of dot(span) * input scale * weight scale, and then of the
+ * span's inputs * offset. The dot is exact for integer codes.
+ * No choice of tile, thread or batch changes a bit of it.
  */
 #ifndef QB_H
 #define QB_H
@@ -48,21 +55,35 @@ typedef enum { FLOAT32, FLOAT16, BFLOAT16 } qb_dtype;
 
 /* How inputs meet codes. The value is the bytes of one prepared input. */
 typedef enum {
-    NARROW = 1, /* 2 to 4 bits, against inputs rounded to int8 */
+    NARROW = 1, /* up to 6 bits, against inputs rounded to int8 */
     WIDE = 2,   /* 8 bits, against inputs rounded to int16 */
-    TABLE = 4,  /* a code book, against float32 inputs */
+    TABLE = 4,  /* a code book of fractions, against float32 inputs */
 } qb_kind;
 
-/* Python packs these fields in this order. */
+typedef enum { ONE_LEVEL, UNSIGNED, SIGNED, E8M0, E4M3 } qb_multiplier_type;
+
+/* Python packs these fields in this order. With 8 bits, `has_levels` means E4M3. Exported programs
+ * hold this struct, and the oldest ones end after `levels`: so new fields go last, and may be 0. */
 typedef struct {
     int64_t inputs, outputs, group_size, bits, scale_dtype, has_zeros, has_levels;
     float levels[16];
+    int64_t has_offsets, offset_dtype, multiplier_type, multiplier_bits;
+    int64_t block_shift; /* a group's block is group >> block_shift */
+    int64_t is_halved;
+    /* Unless it is 0, the 16 levels are multiples of `level_step` that fit this many signed bits. */
+    int64_t level_bits;
+    double level_step;
 } qb_shape;
 
 typedef struct {
     qb_shape shape;
     qb_kind kind;
-    int64_t groups, panels, zeros_at, codes_at, panel_bytes;
+    float top; /* what the largest input of a span is rounded to, so that its dot fits int32 */
+    float step; /* a power of two, which the products of codes lack */
+    int middle;              /* the zero point of a symmetric scheme */
+    uint8_t level_codes[16]; /* with `level_bits`: each level in steps, plus `middle` */
+    int64_t groups, panels, panel_bytes;
+    int64_t zeros_at, offsets_at, multipliers_at, offset_multipliers_at, codes_at;
     const uint8_t *data;
 } qb_weight;
 
@@ -75,6 +96,7 @@ typedef struct {
 typedef struct {
     float scale;
     uint32_t minus_sum; /* of the rounded inputs, for taking the zero point off */
+    float sum;          /* of the inputs as they were rounded, for the offset */
 } qb_header;
 
 /* NARROW inputs are values * multiplier * scale: so each chunk has a grid of its own, and yet the
@@ -122,6 +144,9 @@ bool qb_describe(qb_weight *weight, const qb_shape *shape, const uint8_t *data);
 void qb_pack_codes(const qb_weight *weight, uint8_t *data, const uint8_t *packed, int threads);
 void qb_read_codes(const qb_weight *weight, const uint8_t *panel, int64_t chunk, int lane,
                    uint8_t codes[CHUNK]);
+float qb_read_scale(const qb_weight *weight, const uint8_t *panel, int64_t group, int lane);
+float qb_read_offset(const qb_weight *weight, const uint8_t *panel, int64_t group, int lane);
+float qb_level(const qb_shape *shape, uint8_t code);
 void qb_read_row(const qb_weight *weight, int64_t row, float *out);
 
 /* threads.c */
@@ -163,6 +188,11 @@ static inline qb_step *qb_step_at(uint8_t *span, qb_kind kind, int64_t index) {
     return (qb_step *)(span + qb_span_bytes(kind, index));
 }
 
+static inline void qb_set_sums(qb_header *header, uint32_t sum) {
+    header->minus_sum = -sum;
+    header->sum = (float)(int32_t)sum * header->scale;
+}
+
 /* Moves to the next span of a row; false after the last. */
 static inline bool qb_next_span(const qb_shape *shape, qb_span *span) {
     span->first += span->count;
@@ -180,7 +210,7 @@ static inline bool qb_next_span(const qb_shape *shape, qb_span *span) {
 #define EACH_SPAN(span, shape) for (qb_span span = {.group = -1}; qb_next_span(shape, &span);)
 
 static inline int qb_zero(const qb_weight *weight, const uint8_t *panel, int64_t group, int lane) {
-    if (!weight->shape.has_zeros) return 1 << (weight->shape.bits - 1);
+    if (!weight->shape.has_zeros) return weight->middle;
     return panel[weight->zeros_at + group * PANEL + lane];
 }
 

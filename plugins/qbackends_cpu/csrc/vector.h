@@ -5,15 +5,22 @@
  *     load_halves, load_shorts, load_bytes, store_halves, store_shorts
  *     multiply_add         fused
  *     narrow_add, narrow_end
+ *     NARROW_BITS          the widest codes of which narrow_add can sum a whole chunk
  *     WIDE_OFFSET, wide_operands, wide_add
- *     table, load_table, look_up
+ *     table, load_table, look_up, look_up_bytes, fp8_operands
  * vector_decoder.h needs only REGISTERS, the loads and stores, and multiply_add.
  * For vector_prepare.h it adds nearest, larger, largest, total and wide_words.
  */
 #include "floats.h"
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
+/* Given a count, clang unrolls each helper that often before it is inlined, which takes minutes. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 enum { VECTORS = PANEL / LANES };
 

@@ -52,8 +52,18 @@ INLINE words round_chunk(qb_step *step, qb_kind kind, const floats values[CHUNK_
     return sums;
 }
 
-INLINE void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, const uint8_t *x,
-                         int64_t inputs, qb_dtype dtype, float gain) {
+/* Moves one half of a chunk to the first 4 quads, as a halved weight has its codes. */
+INLINE void halve(floats values[CHUNK_VECTORS], bool is_second) {
+    float moved[CHUNK] = {0};
+    UNROLL for (int run = 0; run < 4; run++)
+        memcpy(moved + 8 * run, (const uint8_t *)values + 64 * is_second + 16 * run, 16);
+    memcpy(values, moved, sizeof moved);
+}
+
+INLINE void prepare_span(uint8_t *to, const qb_weight *weight, const qb_span *span,
+                         const uint8_t *x, qb_dtype dtype, float gain) {
+    const qb_kind kind = weight->kind;
+    const int64_t inputs = weight->shape.inputs;
     floats values[SPAN][CHUNK_VECTORS];
     uint32_t peaks[SPAN], peak = 0;
     for (int64_t i = 0; i < span->count; i++) {
@@ -65,11 +75,13 @@ INLINE void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, const u
         }
         peaks[i] = largest(magnitudes(values[i]));
         peak = peaks[i] > peak ? peaks[i] : peak;
-        if (base < span->start || base + CHUNK > span->end)
+        if (weight->shape.is_halved)
+            halve(values[i], span->group % 2);
+        else if (base < span->start || base + CHUNK > span->end)
             keep_only(values[i], span->start - base, span->end - base);
     }
     qb_header *header = (qb_header *)to;
-    const float factor = qb_grid(kind, qb_from_bits(peak), &header->scale);
+    const float factor = qb_grid(weight->top, qb_from_bits(peak), &header->scale);
     words sums = {0};
     for (int64_t i = 0; i < span->count; i++) {
         qb_step *step = qb_step_at(to, kind, i);
@@ -84,7 +96,7 @@ INLINE void prepare_span(uint8_t *to, qb_kind kind, const qb_span *span, const u
                 store_words(step->values + v * LANES, (words)values[i][v]);
         }
     }
-    header->minus_sum = -total(sums);
+    qb_set_sums(header, total(sums));
 }
 
 INLINE void prepare_row(qb_block *block, int64_t row, qb_dtype dtype) {
@@ -101,7 +113,7 @@ INLINE void prepare_row(qb_block *block, int64_t row, qb_dtype dtype) {
     uint8_t *spans = block->spans;
     EACH_SPAN(span, shape) {
         const int64_t bytes = qb_span_bytes(kind, span.count);
-        prepare_span(spans + row * bytes, kind, &span, x, shape->inputs, dtype, gain);
+        prepare_span(spans + row * bytes, block->weight, &span, x, dtype, gain);
         spans += block->rows * bytes;
     }
 }

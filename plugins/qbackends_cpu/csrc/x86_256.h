@@ -55,3 +55,23 @@ INLINE void look_up(const table *levels, words quad, words out[4]) {
     out[2] = (words)_mm256_unpacklo_epi16(low, high);
     out[3] = (words)_mm256_unpackhi_epi16(low, high);
 }
+
+INLINE words look_up_bytes(const uint8_t bytes[16], words quad) {
+    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)bytes));
+    return (words)_mm256_shuffle_epi8(both, (__m256i)quad);
+}
+
+/* E4M3 over 256: its bits, moved into place, are those of a float16. */
+INLINE void fp8_operands(words quad, words out[4]) {
+    const words by_run = {0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703,
+                          0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703};
+    const __m256i runs = _mm256_permutevar8x32_epi32(
+        _mm256_shuffle_epi8((__m256i)quad, (__m256i)by_run), (__m256i)(words){0, 4, 1, 5, 2, 6, 3, 7});
+    const __m256i zero = _mm256_setzero_si256();
+    const __m256i high[2] = {_mm256_unpacklo_epi8(zero, runs), _mm256_unpackhi_epi8(zero, runs)};
+    UNROLL for (int i = 0; i < 2; i++) {
+        const __m256i halves = (__m256i)((shorts)_mm256_srai_epi16(high[i], 1) & 0xbfff);
+        out[i] = (words)_mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+        out[i + 2] = (words)_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    }
+}

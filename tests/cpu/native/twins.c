@@ -27,12 +27,20 @@ static uint8_t *make_weight(qb_weight *weight, const qb_shape *shape, bool extre
         const bool high = draw(2);
         for (int64_t i = weight->codes_at; i < weight->panel_bytes; i++)
             panel[i] = (uint8_t)(extreme ? 255 * high : draw(256));
-        for (int64_t i = 0; i < weight->groups * PANEL; i++) {
+        for (int64_t i = 0; i < weight->zeros_at / qb_size(shape->scale_dtype); i++) {
             qb_store(panel, i, (qb_dtype)shape->scale_dtype, uniform() / 64);
-            if (shape->has_zeros)
-                panel[weight->zeros_at + i] = (uint8_t)(extreme ? top * !high : draw(top + 1));
+            if (shape->has_offsets)
+                qb_store(panel + weight->offsets_at, i, (qb_dtype)shape->offset_dtype, uniform());
         }
+        for (int64_t i = weight->zeros_at; i < weight->offsets_at; i++)
+            panel[i] = (uint8_t)(extreme ? top * !high : draw(top + 1));
+        for (int64_t i = weight->multipliers_at; i < weight->codes_at; i++)
+            panel[i] = (uint8_t)draw(shape->multiplier_type == E8M0 ? 140 : 256);
     }
+    /* E4M3's NaN is refused before it gets here. */
+    for (int64_t i = 0; shape->has_levels && shape->bits == 8 && i < weight->panels; i++)
+        for (int64_t at = weight->codes_at; at < weight->panel_bytes; at++)
+            data[i * weight->panel_bytes + at] -= (data[i * weight->panel_bytes + at] & 127) == 127;
     weight->data = data;
     return data;
 }
@@ -64,16 +72,42 @@ static bool same(const uint8_t *a, const uint8_t *b, int64_t count, qb_dtype dty
     return true;
 }
 
+/* Q2_K, Q4_K, Q5_K, Q6_K, MXFP4 and NVFP4 have kernels of their own. */
+static void use_named_scheme(qb_shape *shape) {
+    static const int64_t schemes[][5] = {
+        {2, 16, UNSIGNED, 4, 0}, {4, 32, UNSIGNED, 6, 0}, {5, 32, UNSIGNED, 6, 0},
+        {6, 16, SIGNED, 8, 0},   {4, 32, E8M0, 8, 5},     {4, 16, E4M3, 8, 5}};
+    const int64_t *s = schemes[draw(6)];
+    shape->bits = s[0], shape->group_size = qb_min(s[1], shape->inputs);
+    shape->multiplier_type = s[2], shape->multiplier_bits = s[3], shape->level_bits = s[4];
+    shape->has_zeros = 0, shape->has_offsets = s[2] == UNSIGNED, shape->has_levels = s[4] > 0;
+    shape->level_step = 0.5, shape->is_halved = shape->group_size == 16;
+    for (int code = 0; code < 16; code++) shape->levels[code] = (float)draw(25) / 2 - 6;
+}
+
 static bool agrees(const qb_isa *isa, const qb_isa *twin) {
     qb_shape shape = {.inputs = PICK(1, 7, 32, 33, 96, 128, 200, 300, 416),
                       .outputs = PICK(1, 15, 16, 17, 40),
-                      .bits = PICK(2, 3, 4, 4, 4, 8, 8),
+                      .bits = PICK(2, 3, 4, 4, 4, 5, 6, 8, 8),
                       .scale_dtype = draw(3)};
     int64_t group_size = PICK(3, 16, 32, 48, 64, 96, 100, 128, 1000);
     shape.group_size = qb_min(shape.inputs, group_size);
-    shape.has_levels = shape.bits == 4 && !draw(3);
+    shape.has_levels = shape.bits % 4 == 0 && !draw(3);
     shape.has_zeros = !shape.has_levels && draw(2);
+    shape.has_offsets = !shape.has_levels && !shape.has_zeros && draw(2);
+    shape.offset_dtype = draw(3);
+    if (!shape.has_zeros && draw(2)) {
+        shape.multiplier_type = PICK(UNSIGNED, SIGNED, E8M0, E4M3);
+        shape.multiplier_bits = shape.multiplier_type < E8M0 ? PICK(4, 6, 8) : 8;
+        shape.block_shift = draw(5);
+    }
     for (int code = 0; code < 16; code++) shape.levels[code] = uniform();
+    if (shape.has_levels && shape.bits == 4 && draw(3)) {
+        shape.level_bits = PICK(5, 8), shape.level_step = 0.5;
+        for (int code = 0; code < 16; code++)
+            shape.levels[code] = (float)(int)(uniform() * ((1 << (shape.level_bits - 1)) - 1)) / 2;
+    }
+    if (!draw(3)) use_named_scheme(&shape);
     const int64_t rows = draw(30) ? PICK(1, 1, 2, 3, 4, 5, 7, 8, 15, 17) : 131;
     const qb_dtype dtype = (qb_dtype)draw(3);
     const size_t size = (size_t)(rows * shape.outputs * qb_size(dtype));
@@ -119,7 +153,8 @@ static qb_norm make_norm(int64_t width, bool is_there) {
 
 static qb_projection make_projection(int64_t outputs, int64_t inputs) {
     qb_part *part = own(sizeof *part);
-    part->shape = (qb_shape){inputs, outputs, qb_min(inputs, 32), PICK(0, 4), 0, 0, 0, {0}};
+    part->shape = (qb_shape){.inputs = inputs, .outputs = outputs, .bits = PICK(0, 4)};
+    part->shape.group_size = qb_min(inputs, 32);
     part->shape.scale_dtype = draw(3);
     qb_weight weight;
     if (part->shape.bits)
