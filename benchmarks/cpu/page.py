@@ -15,6 +15,8 @@ SECTIONS = {
     "layer": ("test_rows",),
     "chat": ("test_chat::test_chat", "test_beside_a_busy_process"),
     "peers": ("test_peers",),
+    "gguf": ("test_same_file",),
+    "floats": ("test_small_floats",),
     "sampling": ("test_sampling",),
     "drafts": ("test_drafts",),
     "footprint": ("test_footprint",),
@@ -25,6 +27,8 @@ SECTIONS = {
 PLACES = {
     "chat": "chat",
     "peers": "other engines",
+    "gguf": "GGUF",
+    "floats": "FP8 and FP4",
     "sampling": "sampling",
     "footprint": "a new process",
     "small": "SmolLM2",
@@ -64,7 +68,7 @@ def render(folder):
     parts = {"setup": saved["setup"], "folder": folder.name, "losses": losses(sections)}
     for name, found in sections.items():
         notes = dict.fromkeys(note for record in found for note in record["notes"])
-        draw = tables.by_column if name in ("chat", "peers") else tables.figures
+        draw = tables.by_column if name in ("chat", "peers", "gguf") else tables.figures
         body = draw(found) if found else "Not measured."
         parts[name] = "\n\n".join([body, *notes])
     parts["targets"] = tables.targets(
