@@ -38,6 +38,12 @@ def row_blocks(rows: int, width: int, device: torch.device | None = None) -> Ite
         yield slice(start, min(start + step, rows))
 
 
+def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether ``dtype`` holds every value of ``tensor`` exactly."""
+    parts = tensor.detach().flatten().split(block_elements(tensor.device))
+    return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
+
+
 def narrowed(scales: Tensor) -> Tensor:
     """``scales`` in float16 or bfloat16 if that is exact, and in float32 otherwise."""
     wide = scales.float()

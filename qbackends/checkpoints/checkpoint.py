@@ -246,7 +246,7 @@ class Checkpoint:
 
     def _unstack(self, format: Format) -> None:
         """Replace each stack of experts in ``floats`` with its parts."""
-        for key, (before, after) in format.stacks(self.floats, self.settings).items():
+        for key, (before, after) in format.stacks(self.floats).items():
             stack = self.floats.pop(key)
             if len(stack.shape) < 3 or not 0 < stack.shape[0] <= COUNT_LIMIT:
                 raise CheckpointError(

@@ -22,7 +22,7 @@ from ..model import adopt
 from ..model.plan import REMARK
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
-from ..weight import block_elements
+from ..weight import fits
 from . import originals, saving_gguf
 from .checkpoint import Checkpoint
 from .containers import atomic, writing
@@ -242,10 +242,6 @@ def _narrowed_floats(
 
     The largest float matrix says which dtype that was. A tensor is narrowed only if that is exact.
     """
-
-    def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-        parts = tensor.detach().flatten().split(block_elements(tensor.device))
-        return all(torch.equal(part.to(dtype).float(), part) for part in parts)
 
     def is_wide(tensor: object) -> bool:
         return type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and not tensor.is_meta

@@ -20,7 +20,7 @@ from ..model.plan import REMARK
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
-from ..weight import QuantWeight
+from ..weight import QuantWeight, fits
 from .config import make_config
 from .containers.gguf import settings, vocabulary, writing
 from .containers.gguf.header import Metadata, TensorInfo
@@ -253,12 +253,9 @@ def _float_type(name: str, tensors: list[Any], before: str | None) -> str:
     if before == "F32" or tensors[0].ndim == 1 or name.endswith(_ALWAYS_WIDE):
         return "F32"
     halves = ("BF16", "F16") if before == "BF16" else ("F16", "BF16")
-    return next((half for half in halves if all(_fits(t, half) for t in tensors)), "F32")
-
-
-def _fits(values: Any, type_name: str) -> bool:
-    parts = values.detach().flatten().split(1 << 20)
-    return all(torch.equal(part.to(FLOAT_TYPES[type_name]).to(part.dtype), part) for part in parts)
+    return next(
+        (half for half in halves if all(fits(t, FLOAT_TYPES[half]) for t in tensors)), "F32"
+    )
 
 
 def _as_stored(name: str, type_name: str, names: Names, source: QuantWeight | Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class Format:
         """Restate settings that bear this format's label but describe another format's tensors."""
         return settings
 
-    def stacks(self, stored: Shapes, settings: Settings) -> dict[str, tuple[str, str]]:
+    def stacks(self, stored: Shapes) -> dict[str, tuple[str, str]]:
         """The tensors that hold all of a module's experts along their first dimension. Each comes
         with what precedes and what follows an expert's number in the name of its part."""
         return {}

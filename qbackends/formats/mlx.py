@@ -19,7 +19,7 @@ class Mlx(Format):
     marks = ("biases",)
     shares = row_tensors = ("weight", "scales")
 
-    def stacks(self, stored: Shapes, settings: Settings) -> dict[str, tuple[str, str]]:
+    def stacks(self, stored: Shapes) -> dict[str, tuple[str, str]]:
         found = filter(None, map(_STACK.fullmatch, stored))
         return {match[0]: (f"{match[1]}.experts", match[2]) for match in found}
 

@@ -17,7 +17,7 @@ class Mxfp4(Format):
     name = "mxfp4"
     marks = row_tensors = ("mxfp4_blocks", "mxfp4_scales")
 
-    def stacks(self, stored: Shapes, settings: Settings) -> dict[str, tuple[str, str]]:
+    def stacks(self, stored: Shapes) -> dict[str, tuple[str, str]]:
         found = filter(None, map(_STACK.fullmatch, stored))
         return {match[0]: (match[1], f"{match[2]}.mxfp4_{match[3]}") for match in found}
 

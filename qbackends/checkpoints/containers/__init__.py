@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ...errors import CheckpointError, UsageError
-from .base import CONFIG, Container, Entry
+from .base import CONFIG, Container, Entry, shards_of
 from .folder import SUFFIXES, Folder, has_only_gguf
 from .gguf import reading as gguf
 from .gguf.reading import GgufFile
@@ -40,7 +40,7 @@ def open_container(
         return Folder(local)
     if os.path.isfile(local) and not tag:
         if gguf.is_gguf(local):
-            return GgufFile(local.parent, gguf.shards_of(local.name)[0])
+            return GgufFile(local.parent, shards_of(local.name)[0])
         return Folder(local.parent, None if local.name == CONFIG else local.name)
     match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
     # Nobody means a repository by a path into a folder of their own.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from ...integrations.generation import load_tokenizer
 from ...weight import FLOATS, row_blocks
 
 CONFIG = "config.json"
+SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 COUNT_LIMIT = 10_000
 """The most layers, experts or the like that a checkpoint may claim."""
 
@@ -121,6 +123,14 @@ class Container(ABC):
         Each comes with whether it belongs in a copy of the model that is written to ``out``.
         A subfolder that holds another model of the same ``model_type`` does not.
         """
+
+
+def shards_of(name: str) -> list[str]:
+    """The names of all the files that belong with this one, in order."""
+    if (match := SHARD.fullmatch(name)) is None or not int(match[3]):
+        return [name]
+    stem, _, total, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
 
 
 def not_finite(values: Tensor) -> str | None:

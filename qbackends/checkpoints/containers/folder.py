@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import CheckpointError
 from . import companions
-from .base import CONFIG, Container, Entry
+from .base import CONFIG, SHARD, Container, Entry, shards_of
 from .gguf.reading import is_gguf
 from .jsonfile import read_json
 from .tensor_files import open_tensors
@@ -23,7 +23,6 @@ _USUAL = ("model", "pytorch_model")
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|openvino).*"
 )
-_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
 
 
 class Folder(Container):
@@ -36,7 +35,7 @@ class Folder(Container):
     def entries(self, base_name: str | None = None) -> dict[str, Entry]:
         folder = self.folder
         names = [file.name for file in folder.iterdir() if not file.is_dir()]
-        chosen = _with_shards(self.file) if self.file else choose_weights(folder, names, base_name)
+        chosen = shards_of(self.file) if self.file else choose_weights(folder, names, base_name)
         index = folder / chosen[0] if chosen[0].endswith(INDEX) else None
         homes = read_index(index) if index else {}
         entries: dict[str, Entry] = {}
@@ -89,8 +88,8 @@ def choose_weights(folder: Path, names: Collection[str], base_name: str | None) 
     """An index, a single file, or the shards of a set that has lost its index."""
     sets: dict[tuple[str, str], str] = {}
     # Later wins. As in transformers, a single file outranks a stale index.
-    for name in sorted(names, key=lambda n: (not _SHARD.fullmatch(n), not n.endswith(INDEX), n)):
-        stem, suffix = os.path.splitext(_SHARD.sub(r"\1\4", name.removesuffix(INDEX)))
+    for name in sorted(names, key=lambda n: (not SHARD.fullmatch(n), not n.endswith(INDEX), n)):
+        stem, suffix = os.path.splitext(SHARD.sub(r"\1\4", name.removesuffix(INDEX)))
         if suffix in SUFFIXES and not stem.startswith(".") and not _NOT_WEIGHTS.fullmatch(stem):
             sets[stem, suffix] = name
     if not sets and ADAPTER in names:
@@ -113,14 +112,7 @@ def choose_weights(folder: Path, names: Collection[str], base_name: str | None) 
         raise CheckpointError(
             f"{folder} holds several sets of weights: {', '.join(found)}. Give the path of one."
         )
-    return _with_shards(found[0])
-
-
-def _with_shards(name: str) -> list[str]:
-    if (match := _SHARD.fullmatch(name)) is None or not int(match[3]):
-        return [name]
-    stem, _, total, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
+    return shards_of(found[0])
 
 
 def read_index(file: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import CheckpointError, describe
 from . import companions
-from .base import CONFIG
+from .base import CONFIG, shards_of
 from .folder import INDEX, Folder, choose_weights, has_only_gguf, read_index
 from .gguf import reading as gguf
 
@@ -128,4 +128,4 @@ def _gguf_shards(
     names = [name for name in listing if PurePosixPath(name).is_relative_to(inside)]
     if not tag and not has_only_gguf(names):
         return []
-    return gguf.shards_of(gguf.choose(repo, names, tag))
+    return shards_of(gguf.choose(repo, names, tag))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,25 +16,17 @@ from torch import Tensor
 from ....errors import CheckpointError
 from ....formats.ggml_blocks import TYPES
 from ....formats.gguf import mark_of
-from ..base import CONFIG, COUNT_LIMIT, Container, Entry, read_from_file
+from ..base import CONFIG, COUNT_LIMIT, Container, Entry, read_from_file, shards_of
 from . import settings, vocabulary
 from .header import Header, Metadata, TensorInfo, damaged, read_header
 from .names import Names
 
 SUFFIX = ".gguf"
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def is_gguf(name: str | Path) -> bool:
     return str(name).lower().endswith(SUFFIX)
-
-
-def shards_of(name: str) -> list[str]:
-    """The names of all the files that belong with this one, in order."""
-    if (match := _SHARD.fullmatch(name)) is None or not int(match[3]):
-        return [name]
-    return [f"{match[1]}-{i + 1:05}-of-{match[3]}{match[4]}" for i in range(int(match[3]))]
 
 
 def choose(place: object, names: Iterable[str], tag: str | None) -> str:
@@ -47,7 +39,7 @@ def choose(place: object, names: Iterable[str], tag: str | None) -> str:
         what = f"{'several' if found else 'no'} GGUF models" + f" of the type {tag!r}" * bool(tag)
         raise CheckpointError(
             f"{place} holds {what}. Name one, as in '{place}:Q4_K_M' or by its file's name: "
-            f"it has {', '.join(str(PurePosixPath(n)) for n in firsts[:30]) or 'none'}."
+            f"it has {', '.join(firsts[:30]) or 'none'}."
         )
     return found[0]
 
