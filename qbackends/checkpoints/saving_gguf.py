@@ -35,6 +35,7 @@ _ARITHMETIC = (
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention"),
 )
 """The settings that change a model's results, and that GGUF may have no place for."""
+_SAME_GELU = ("gelu_pytorch_tanh", "gelu_new")
 _ALWAYS_WIDE = ("ffn_gate_inp.weight", "position_embd.weight")
 
 
@@ -128,7 +129,7 @@ def _check_settings(config: Any, metadata: Metadata, shapes: Any, rotary: Any) -
     back = make_config(settings.to_config(metadata, shapes, rotary), metadata.file)
     for name in _ARITHMETIC:
         ours, theirs = (getattr(each, name, None) or None for each in (config, back))
-        if ours != theirs and {ours, theirs} != {"gelu_pytorch_tanh", "gelu_new"}:
+        if ours != theirs and not (ours in _SAME_GELU and theirs in _SAME_GELU):
             raise CheckpointError(f"its '{name}' is {ours!r}, and GGUF implies {theirs!r}")
     if _windows(config) != _windows(back):
         raise CheckpointError("GGUF has no place for its sliding window")

@@ -297,6 +297,7 @@ REFUSED = {
     "'hidden_act' is 'gelu'": lambda: small(hidden_act="gelu"),
     "query_pre_attn_scalar": lambda: small("gemma2", query_pre_attn_scalar=32),
     "norm_topk_prob": lambda: small("qwen3_moe", norm_topk_prob=False),
+    "mlp_only_layers": lambda: small("qwen3_moe", mlp_only_layers=[0]),
     "rotary settings": lambda: small(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
     "has 440 tokens": lambda: small(vocab_size=100),
     "a scale for each row": lambda: qbackends.apply(float_model(), "nvfp4", head=None),
