@@ -142,7 +142,8 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, **cut).eval()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     source = options.texts / "wikitext2-valid.txt"
-    ids = torch.cat(evaluation.read_windows(model, source, tokenizer, options.windows, LENGTH))
+    windows = evaluation.read_samples(model, source, tokenizer, options.windows, LENGTH)
+    ids = torch.cat([window.kwargs["input_ids"] for window in windows])
     reference, texts = Remembering(model), scored_texts(options.texts)
     for method in options.methods:
         quantized, row = measure(method, model, ids, tokenizer)

@@ -1,10 +1,12 @@
-"""How far a quantized causal language model is from its float original."""
+"""How far a quantized model is from its float original."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .calibration import blocks, temporary
-from .calibration.data import sources
-from .errors import CalibrationError, UsageError, describe
+from .calibration.data import batches, sources
+from .calibration.data.batches import Batch
+from .errors import CalibrationError, Error, UsageError, describe
+from .integrations import sentence_transformers
 from .integrations.pytorch import tree_map_only
 from .nn.linear import Linear
 from .progress import track
@@ -37,39 +41,48 @@ class LayerLoss:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A model's scores, averaged over every token but the first of each window.
+    """A model's scores. Those that do not apply to its kind are None.
+
+    A causal language model's are averaged over every token but the first of each window. Any other
+    model's are averaged over the vectors that it outputs, for each text or for each token.
 
     Attributes:
-        kl: the divergence of the model from the reference, in nats per token.
-        agreement: the share of tokens for which both models' first choice is the same.
+        kl: the divergence of the model's predictions from the reference's, in nats.
+        agreement: the share of predictions for which both models' first choice is the same.
         layers: the error of each layer, largest first.
+        output: the name of the output that was compared, if the model is not causal.
+        output_error: the norm of that output's error, divided by the norm of the reference's.
+        cosine: the mean cosine similarity of its vectors to the reference's, unless it is logits.
     """
 
     tokens: int
-    perplexity: float
+    perplexity: float | None
     float_perplexity: float | None = None
     kl: float | None = None
     agreement: float | None = None
     layers: tuple[LayerLoss, ...] = ()
+    output: str | None = None
+    output_error: float | None = None
+    cosine: float | None = None
 
 
-def read_windows(
+def is_causal(model: Any) -> bool:
+    """Whether ``model`` continues text, and so has a perplexity."""
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return generates and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def read_samples(
     model: nn.Module, data: Any, tokenizer: Any, samples: int | None, length: int | None
-) -> list[Tensor]:
-    """The windows of token ids, each [1, length], that ``evaluate`` scores."""
-    config = getattr(model, "config", None)
-    generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
-    if not generates or getattr(config, "is_encoder_decoder", False):
-        raise UsageError(
-            f"Perplexity needs a causal language model, and {type(model).__name__} is not one. "
-            "Give a model that continues text."
-        )
+) -> list[Batch]:
+    """The samples that ``evaluate`` scores."""
     for name, value, least in (("samples", samples, 1), ("length", length, 2)):
         if value and (not isinstance(value, Integral) or value < least):
             raise UsageError(f"{name} cannot be {value!r}. Use an integer of {least} or more.")
     found = sources.samples(model, data, tokenizer, length, samples or None)
-    windows = [s.kwargs["input_ids"] for s in found if s.joins and s.tokens > 1]
-    if not windows:
+    if not is_causal(model):
+        return batches.join(found)
+    if not (windows := [sample for sample in found if sample.joins and sample.tokens > 1]):
         raise CalibrationError("The data has no run of two tokens to score. Give a longer text.")
     return windows
 
@@ -85,31 +98,132 @@ def evaluate(
 ) -> Evaluation:
     """Score ``model`` on ``data``, and compare it with the float model ``reference``, if given.
 
+    A causal language model is scored by its predictions of the next token. Any other model, such as
+    an encoder, is scored by how far its outputs move, and so needs ``reference``.
+
     ``data`` is anything that ``apply`` takes as ``calibration``, other than "self". Text is cut
     into windows of ``length`` tokens that do not overlap. The first ``samples`` are scored, or
     with None or 0, all.
     """
-    windows = read_windows(model, data, tokenizer, samples, length)
-    sums = torch.zeros(4, dtype=torch.float64, device="cpu")
-    losses = _Losses(model, reference)
-    tokens = 0
+    for given in (model, model if reference is None else reference):
+        if not isinstance(given, nn.Module):
+            raise UsageError(
+                f"evaluate takes each model as a torch.nn.Module, not a {type(given).__name__}. "
+                "To open a checkpoint, use qbackends.load."
+            )
+    if reference is None and not is_causal(model):
+        raise UsageError(
+            f"{type(model).__name__} is not a causal language model, so it is scored by how far "
+            "its outputs are from the float model's. Give that model as the reference."
+        )
+    found = read_samples(model, data, tokenizer, samples, length)
     with (
         temporary.evaluating(model),
         temporary.evaluating(model if reference is None else reference),
     ):
-        for window in track(windows, "Evaluating", "window"):
-            logits, exact = _logits(model, window), None
-            if reference is not None:
-                compared = losses.twins if tokens < _LAYER_TOKENS else ()
-                with temporary.intercepted(compared, losses.call):
-                    exact = _logits(reference, window).to(logits.device)
-            sums += _score(logits, exact, window[0, 1:].to(logits.device))
-            tokens += len(logits)
+        if reference is None or is_causal(model):
+            return _score_text(model, reference, [sample.kwargs["input_ids"] for sample in found])
+        return _compare_outputs(model, reference, found)
+
+
+def _score_text(model: nn.Module, reference: nn.Module | None, windows: list[Tensor]) -> Evaluation:
+    if reference is not None and not is_causal(reference):
+        raise _not_the_original(f"The reference, a {type(reference).__name__}, continues no text")
+    sums = torch.zeros(4, dtype=torch.float64, device="cpu")
+    losses = _Losses(model, reference)
+    tokens = 0
+    for window in track(windows, "Evaluating", "window"):
+        logits, exact = _logits(model, window), None
+        if reference is not None:
+            with losses.measuring(tokens):
+                exact = _logits(reference, window).to(logits.device)
+        sums += _score(logits, exact, window[0, 1:].to(logits.device))
+        tokens += len(logits)
     loss, float_loss, kl, agreement = sums / tokens
     if reference is None:
         return Evaluation(tokens, float(loss.exp()))
     ours, theirs = float(loss.exp()), float(float_loss.exp())
     return Evaluation(tokens, ours, theirs, float(kl), float(agreement), losses.ranked())
+
+
+def _compare_outputs(model: nn.Module, reference: nn.Module, samples: list[Batch]) -> Evaluation:
+    losses = _Losses(model, reference)
+    sums = torch.zeros(5, dtype=torch.float64, device="cpu")
+    tokens = vectors = 0
+    for batch in track(samples, "Evaluating", "batch"):
+        name, ours = _output(model, batch)
+        with losses.measuring(tokens):
+            float_name, exact = _output(reference, batch)
+        if (name, ours.shape) != (float_name, exact.shape):
+            raise _not_the_original(
+                f"The model gives {name} of shape {list(ours.shape)}, and the reference "
+                f"{float_name} of shape {list(exact.shape)}"
+            )
+        for rows in row_blocks(len(ours), ours.shape[1], ours.device):
+            sums += _distances(ours[rows].float(), exact[rows].to(ours.device, torch.float32))
+        tokens, vectors = tokens + batch.tokens, vectors + len(ours)
+    error = float((sums[0] / sums[1]).sqrt()) if sums[0] else 0.0
+    cosine, kl, agreement = (sums[2:] / vectors).tolist()
+    result = Evaluation(tokens, None, layers=losses.ranked(), output=name, output_error=error)
+    if ours.shape[1] == 1:  # a single score has neither a direction nor a distribution
+        return result
+    problem = getattr(getattr(reference, "config", None), "problem_type", None)
+    if name.endswith(("logits", "scores")) and problem in (None, "single_label_classification"):
+        return replace(result, kl=kl, agreement=agreement)
+    return replace(result, cosine=cosine)
+
+
+def _output(model: nn.Module, batch: Batch) -> tuple[str, Tensor]:
+    """The name of the model's main output, and its vectors [count, width] without padding."""
+    tensors = chain(model.parameters(), model.buffers())
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+    try:
+        result = batch.run(model, device)
+    except (Error, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CalibrationError(
+            f"{type(model).__name__} fails on a batch of the data ({batch}): {describe(error)}. "
+            "Give inputs that its forward accepts, or a shorter length if memory ran out."
+        ) from error
+    named = result if isinstance(result, Mapping) else {"output": result}
+    outputs = {str(k): t for k, v in named.items() if (t := blocks.first_tensor(v)) is not None}
+    if sentence_transformers.is_model(model):
+        outputs = {key: outputs[key] for key in sentence_transformers.OUTPUTS if key in outputs}
+    if not outputs:
+        raise UsageError(
+            f"{type(model).__name__} returns no float tensor to compare. Evaluate the part of it "
+            "that does, against the same part of the reference."
+        )
+    if {"start_logits", "end_logits"} <= outputs.keys():  # each is a choice among the tokens
+        return "span logits", torch.cat([outputs["start_logits"], outputs["end_logits"]])
+    name = "logits" if "logits" in outputs else next(iter(outputs))
+    output = outputs[name] if outputs[name].ndim > 1 else outputs[name].reshape(-1, 1)
+    real = batch.real_rows(output)
+    rows = output.flatten(1) if output.ndim > 3 else output.flatten(0, -2)  # an image is one vector
+    return name, rows if real is None else rows[real.to(rows.device)]
+
+
+def _distances(ours: Tensor, exact: Tensor) -> Tensor:
+    """The sums of the squared error, the reference's squares, cosines, KL, and agreement."""
+    terms = (
+        (ours - exact).square(),
+        exact.square(),
+        nn.functional.cosine_similarity(ours, exact, dim=1),
+        _kl(ours.log_softmax(1), exact.log_softmax(1)),
+        ours.argmax(1) == exact.argmax(1),
+    )
+    return torch.tensor([float(term.sum()) for term in terms], dtype=torch.float64, device="cpu")
+
+
+def _kl(ours: Tensor, exact: Tensor) -> Tensor:
+    """The terms of the KL divergence, from log-probabilities."""
+    probs = exact.exp()
+    return (probs * (exact - ours)).masked_fill_(probs == 0, 0)
+
+
+def _not_the_original(cause: str) -> UsageError:
+    return UsageError(f"{cause}. The reference must be the float model that was quantized.")
 
 
 def _logits(model: Any, window: Tensor) -> Tensor:
@@ -129,9 +243,9 @@ def _logits(model: Any, window: Tensor) -> Tensor:
 def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
     """The sums of the model's loss, the reference's loss, KL, and agreement."""
     if exact is not None and exact.shape != logits.shape:
-        raise UsageError(
+        raise _not_the_original(
             f"The model has a vocabulary of {logits.shape[1]} and the reference one of "
-            f"{exact.shape[1]}. The reference must be the float model that was quantized."
+            f"{exact.shape[1]}"
         )
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for rows in row_blocks(len(logits), logits.shape[1], logits.device):
@@ -139,9 +253,8 @@ def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:
         sums[0] -= float(ours.gather(1, targets[rows, None]).sum())
         if exact is not None:
             theirs = exact[rows].float().log_softmax(1)
-            probs = theirs.exp()
             sums[1] -= float(theirs.gather(1, targets[rows, None]).sum())
-            sums[2] += float((probs * (theirs - ours)).masked_fill_(probs == 0, 0).sum())
+            sums[2] += float(_kl(ours, theirs).sum())
             sums[3] += int((ours.argmax(1) == theirs.argmax(1)).sum())
     return sums
 
@@ -165,6 +278,10 @@ class _Losses:
                     ours = model.get_submodule(name)
                     self.twins[floats[name]] = (name, str(layer.scheme), ours, layer.spec.device)
 
+    def measuring(self, tokens: int) -> AbstractContextManager[None]:
+        """Measure the layers during a call of the reference, unless ``tokens`` were enough."""
+        return temporary.intercepted(self.twins if tokens < _LAYER_TOKENS else (), self.call)
+
     def call(
         self, twin: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -175,10 +292,7 @@ class _Losses:
         exact, ours = blocks.first_tensor(result), blocks.first_tensor(layer(*args, **kwargs))
         if exact is not None and ours is not None:
             if exact.shape != ours.shape:
-                raise UsageError(
-                    f"{name!r} has another shape in the reference, which must be the float model "
-                    "that was quantized."
-                )
+                raise _not_the_original(f"{name!r} has another shape in the reference")
             exact = exact.to(ours.device, torch.float32)
             errors = (ours.float() - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)
             total, count = self.sums.get(twin, (0.0, 0))

@@ -38,8 +38,8 @@ def generate_texts(
     model's BOS token before that, if there is one.
     """
     inputs = Inputs(model)
-    can_write = inputs.is_transformers and model.can_generate() and not inputs.has_decoder_input
-    if not can_write or inputs.vocabulary is None:
+    can_write = hasattr(model, "can_generate") and model.can_generate()
+    if not can_write or inputs.has_decoder_input or inputs.vocabulary is None:
         raise CalibrationError(
             f'Calibrating on "self" needs a causal language model, and {type(model).__name__} is '
             "not one. Calibrate on data instead."

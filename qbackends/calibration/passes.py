@@ -7,9 +7,8 @@ block is replayed, and nothing needs to be known about the model's architecture.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextvars import copy_context
-from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -33,7 +32,7 @@ class Pass(greenlet):
     def run(self) -> None:
         batch = self.pair.batch
         try:
-            self.model(*self._copy(batch.args), **self._copy(batch.kwargs))
+            batch.run(self.model, self.device)
         except (Error, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -42,14 +41,6 @@ class Pass(greenlet):
                 f"{describe(error)}. Give inputs that its forward accepts, or a shorter length if "
                 "memory ran out."
             ) from error
-
-    def _copy(self, value: Any) -> Any:
-        """Copy an input, since a model may write into it and both passes use it."""
-        if isinstance(value, Tensor):
-            return value.detach().to(self.device, copy=True)
-        if isinstance(value, Mapping):
-            return {key: self._copy(item) for key, item in value.items()}
-        return type(value)(map(self._copy, value)) if type(value) in (list, tuple) else value
 
     def pause(self, stop: nn.Module, tensor: Tensor | None) -> None:
         """From inside the pass, wait at ``stop`` with its input until ``switch`` is called."""

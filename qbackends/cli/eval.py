@@ -40,7 +40,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     revision: Revision = None,
 ) -> None:
-    """Measure perplexity, and how far a quantized model is from the float one."""
+    """Measure how far a quantized model is from the float one, and a causal model's perplexity."""
     from .. import evaluation
     from ..checkpoints.load import load
     from ..model.plan import parse_head
@@ -61,11 +61,18 @@ def evaluate(
         if any(isinstance(module, Linear) for module in original.modules()):
             raise UsageError(f"'{source}' is quantized. Give the float model as --reference.")
         # Bad data should not wait for calibration to end.
-        evaluation.read_windows(original, data, None, samples or None, length)
+        evaluation.read_samples(original, data, None, samples or None, length)
     if scheme is not None:
         given = calibration if calibration in (None, "self") else Path(str(calibration))
         options = {"scheme": scheme, "calibration": given, "head": kept}
     subject = load(model, backend=backend or None, revision=revision, **place, **options)
+    is_quantized = any(isinstance(module, Linear) for module in subject.modules())
+    option = "--reference FLOAT_MODEL" if is_quantized else "--scheme int4"
+    if original is None and not evaluation.is_causal(subject):
+        raise UsageError(
+            f"{type(subject).__name__} is not a causal language model, so it is scored by how far "
+            f"its outputs are from the float model's. Add {option}."
+        )
     result = asdict(
         evaluation.evaluate(subject, data, original, samples=samples or None, length=length)
     )
@@ -75,29 +82,32 @@ def evaluate(
         finite = json.loads(json.dumps(result), parse_constant=lambda word: str(float(word)))
         print(json.dumps(finite, indent=2))
     else:
-        _show(result, any(isinstance(module, Linear) for module in subject.modules()))
+        _show(result)
+        if original is None:
+            print(f"For KL, agreement and the layers that lose most, add {option}.")
 
 
-def _show(result: dict[str, Any], is_quantized: bool) -> None:
+def _show(result: dict[str, Any]) -> None:
     from rich.table import Column, Table
 
     console = plain_console()
     summary = Table("measure", Column("value", justify="right"))
+    is_causal = result["output"] is None
     for label, key, style in (
         ("tokens scored", "tokens", ","),
         ("perplexity", "perplexity", ".2f"),
         ("float perplexity", "float_perplexity", ".2f"),
-        ("KL from float, nats a token", "kl", ".4f"),
-        ("top-token agreement", "agreement", ".1%"),
+        ("output compared", "output", ""),
+        ("its relative error", "output_error", ".2%"),
+        ("cosine similarity to float", "cosine", ".5f"),
+        ("KL from float, nats a token" if is_causal else "KL from float, nats", "kl", ".4f"),
+        ("top-token agreement" if is_causal else "top-choice agreement", "agreement", ".1%"),
     ):
         if result[key] is not None:
-            summary.add_row(label, format(result[key], style))
+            summary.add_row(label, escape(format(result[key], style)))
     console.print(summary)
     if result["layers"]:
         worst = Table(Column("layers that lose most", overflow="fold"), "scheme", "output error")
         for layer in result["layers"]:
             worst.add_row(escape(layer["name"]), layer["scheme"], f"{layer['error']:.1%}")
         console.print(worst)
-    if result["kl"] is None:
-        option = "--reference FLOAT_MODEL" if is_quantized else "--scheme int4"
-        console.print(f"For KL, agreement and the layers that lose most, add {option}.")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 BATCH_TOKENS = 2048
 
@@ -21,7 +21,14 @@ class Batch:
     joins: bool = False
 
     def items(self) -> list[tuple[int | str, Any]]:
+        """The arguments by place or name. A dict that is the only one stands for its entries."""
+        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Mapping):
+            return list(self.args[0].items())
         return [*enumerate(self.args), *self.kwargs.items()]
+
+    def run(self, model: nn.Module, device: torch.device) -> Any:
+        """Call ``model`` on a copy of the arguments, since it may write into them."""
+        return model(*_copy(self.args, device), **_copy(self.kwargs, device))
 
     @property
     def tokens(self) -> int:
@@ -33,7 +40,7 @@ class Batch:
 
     def real_rows(self, x: Tensor) -> Tensor | None:
         """Which rows of a layer's input are not padding, where padding could not be cut off."""
-        mask = self.kwargs.get("attention_mask")
+        mask = dict(self.items()).get("attention_mask")
         fits = isinstance(mask, Tensor) and x.shape[:-1] in (mask.shape, (mask.numel(),))
         return mask.flatten() != 0 if fits and mask is not None else None
 
@@ -59,5 +66,15 @@ def join(samples: Iterable[Batch]) -> list[Batch]:
     return batches
 
 
+def _copy(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, Mapping):
+        return {key: _copy(item, device) for key, item in value.items()}
+    return type(value)(_copy(v, device) for v in value) if type(value) in (list, tuple) else value
+
+
 def _cat(first: Any, rest: list[Any]) -> Any:
+    if rest and isinstance(first, Mapping):
+        return {key: _cat(value, [other[key] for other in rest]) for key, value in first.items()}
     return torch.cat([first, *rest]) if rest and isinstance(first, Tensor) else first

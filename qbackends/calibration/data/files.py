@@ -26,6 +26,10 @@ _RECORDS = re.compile(r'[\s\[]*\{\s*"')
 _JSON = json.JSONDecoder(strict=False)
 
 
+class WholeText(str):
+    """All that a plain text file holds, as opposed to the text of one record."""
+
+
 def records(path: Path) -> Iterator[Any]:
     """The file's JSON values or CSV rows, or else all of its text as one string."""
     text, is_cut = _read(path)
@@ -35,7 +39,7 @@ def records(path: Path) -> Iterator[Any]:
     is_json = named_json and path.suffix.lower() != ".txt"
     if is_cut and (is_json or _RECORDS.match(text)):
         _check_first_value(lines, path)
-    found: Iterable[Any] = [text]
+    found: Iterable[Any] = [WholeText(text)]
     if is_json or ((named_json or re.match(r"\s*[\[{]", text)) and _is_json(text, path)):
         found = (value for value, _ in _values(lines, path, is_cut))
     elif suffixes & {".csv", ".tsv"}:

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CalibrationError
+from ...integrations import sentence_transformers
 from . import files, records
 from .batches import Batch
 from .inputs import as_tensor
+from .sentences import SentencePacker
 from .text import LENGTH, Packer
 
 Piece = str | records.Chat | Batch
@@ -33,7 +35,8 @@ def samples(
     Text is cut into windows of ``length`` tokens. Of text, files and datasets, only the first
     ``windows`` windows' worth is read. Other model inputs are used whole.
     """
-    packer = Packer(model, tokenizer, length, windows)
+    kind = SentencePacker if sentence_transformers.is_model(model) else Packer
+    packer = kind(model, tokenizer, length, windows)
     given, is_file = data, _names_a_file(data)
     source = f"'{data}'" if is_file else "The data"
     if is_file:
@@ -139,6 +142,8 @@ def _pieces(data: Any, packer: Packer, unknown: records.UnknownFields) -> Iterat
             yield from read(files.records(Path(item)), depth + 1)
         elif hasattr(item, "iterrows"):  # a pandas DataFrame
             yield from read((row.dropna().to_dict() for _, row in item.iterrows()), depth + 1)
+        elif depth and (pair := packer.pair(item)):
+            yield pair
         elif chat := records.as_chat(item):
             yield chat
         elif isinstance(item, Mapping) and inputs.takes(item):

@@ -18,7 +18,17 @@ from .records import Chat
 
 LENGTH = 512
 _MOST_LENGTH = 1 << 17  # for a model that states no limit of its own
-_CHARACTERS_A_TOKEN = 16  # an upper estimate, so that a long document is not tokenized whole
+CHARACTERS_A_TOKEN = 16  # an upper estimate, so that a long document is not tokenized whole
+
+
+def well_formed(text: str) -> str:
+    """``text`` without the halves of surrogate pairs, which JSON can hold and tokenizers refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def plain_chat(chat: Chat) -> str:
+    """A chat as text, for a model with no chat template."""
+    return "\n".join(f"{message['role']}: {message['content']}" for message in chat)
 
 
 class Packer:
@@ -28,7 +38,12 @@ class Packer:
     """
 
     def __init__(
-        self, model: nn.Module, tokenizer: Any, length: int | None, windows: int | None
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        length: int | None,
+        windows: int | None,
+        longest: int | None = None,
     ) -> None:
         self.model, self._given = model, tokenizer
         self.inputs = Inputs(model, getattr(tokenizer, "pad_token_id", None))
@@ -38,7 +53,7 @@ class Packer:
                 f"The model takes at most {positions} tokens at once, not {length}. "
                 f"Choose a length of {positions} or less."
             )
-        self.length = length or min(LENGTH, positions or LENGTH)
+        self.length = length or min(LENGTH, positions or LENGTH, longest or LENGTH)
         self.room = math.inf if windows is None else windows * self.length
         self.samples: list[Batch] = []
         self._pending: list[int] = []
@@ -59,12 +74,12 @@ class Packer:
             ) from None
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
-        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+        text = well_formed(text)
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def _encode_start(self, text: str, tokens: float) -> list[int]:
         """More than ``tokens`` tokens from the start of ``text``, or else all."""
-        size = int(min(len(text), tokens * _CHARACTERS_A_TOKEN))
+        size = int(min(len(text), tokens * CHARACTERS_A_TOKEN))
         while len(ids := self._encode(text[:size])) <= tokens and size < len(text):
             size *= 4
         return ids
@@ -94,7 +109,7 @@ class Packer:
         if not any(message["content"].strip() for message in chat):
             return
         if not getattr(self.tokenizer, "chat_template", None):
-            self.add_text("\n".join(f"{m['role']}: {m['content']}" for m in chat))
+            self.add_text(plain_chat(chat))
             return
         try:
             text = self.tokenizer.apply_chat_template(chat, tokenize=False)
@@ -106,6 +121,10 @@ class Packer:
             ) from error
         for start in range(0, len(ids), self.length):
             self._add_window(ids[start : start + self.length])
+
+    def pair(self, item: Any) -> Batch | None:
+        """The sample for ``item``, if it is two texts and the model reads them together."""
+        return None
 
     def finish(self) -> None:
         """Add the last, shorter window."""
