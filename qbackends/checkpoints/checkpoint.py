@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError, Error
 from ..formats import Format, Settings, registry
-from ..model.plan import matches
+from ..model.request import matches
 from ..weight import FLOATS, QuantWeight
 from .containers import Entry, Hub, locate_config, open_container
 from .containers.base import COUNT_LIMIT, not_finite, spoils

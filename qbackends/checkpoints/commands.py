@@ -16,7 +16,8 @@ from ..formats import Format, LayerInfo, registry
 from ..formats.base import ACTIVATIONS
 from ..formats.shared import BlockFormat, SharedFormat
 from ..interface import LayerSpec
-from ..model.plan import float_reason, make_plan, parse_head
+from ..model.plan import float_reason, make_plan
+from ..model.request import parse_head
 from ..scheme import Scheme
 from ..selection import Selector
 from . import restoring

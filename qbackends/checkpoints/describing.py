@@ -18,7 +18,8 @@ from ..formats import Contents, LayerInfo
 from ..integrations import pretrained_saving, skeleton
 from ..integrations.pretrained import is_pretrained
 from ..model.mark import is_quantized
-from ..model.plan import find_heads, make_plan, matches, module_names
+from ..model.plan import find_heads, make_plan, module_names
+from ..model.request import matches
 from ..nn import float_layers
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, arrangement, is_experts

@@ -16,17 +16,9 @@ from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
 from ..methods.base import Method
 from ..model.mark import is_quantized
-from ..model.plan import (
-    DEFAULT_HEAD,
-    NEW,
-    Plan,
-    SchemeRequest,
-    Target,
-    float_reason,
-    make_plan,
-    note_float,
-)
+from ..model.plan import NEW, Plan, Target, float_reason, make_plan, note_float
 from ..model.quantize import method_for, quantize
+from ..model.request import DEFAULT_HEAD, SchemeRequest
 from ..nn.slicing import concatenate
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name

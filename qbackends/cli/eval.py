@@ -43,7 +43,7 @@ def evaluate(
     """Measure how far a quantized model is from the float one, and a causal model's perplexity."""
     from .. import evaluation
     from ..checkpoints.load import load
-    from ..model.plan import parse_head
+    from ..model.request import parse_head
     from ..nn.linear import Linear
 
     if (calibration is not None or head is not None) and scheme is None:

@@ -51,7 +51,7 @@ def generate(
 
         from ..checkpoints.checkpoint import Checkpoint
         from ..checkpoints.containers.hub import Hub
-        from ..model.plan import parse_head
+        from ..model.request import parse_head
         from ..selection import Selector
 
     selector = Selector(backend or None)

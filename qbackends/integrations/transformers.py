@@ -7,7 +7,7 @@ With one of our folders, transformers only builds the skeleton, which ``load``'s
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..checkpoints.routes import is_transposed
 from ..errors import CheckpointError, UsageError
 from ..methods import rtn
+from ..model import request
 from ..model.dequantize import dequantize
 from ..model.mark import METHOD, is_quantized
-from ..model.plan import NEW, Plan, SchemeRequest, make_plan
+from ..model.plan import NEW, Plan, make_plan
 from ..model.quantize import finish, method_for, quantize
+from ..model.request import DEFAULT_HEAD, SchemeRequest
 from ..nn import state
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
@@ -48,7 +50,7 @@ class QuantConfig(QuantizationConfigMixin):
         *,
         backend: BackendRequest = None,
         skip: str | Iterable[str] = (),
-        head: Scheme | str | None = "int8",
+        head: Scheme | str | None = DEFAULT_HEAD,
         embedding: Scheme | str | None = None,
         quant_method: str = METHOD,
         version: int = state.VERSION,
@@ -58,12 +60,14 @@ class QuantConfig(QuantizationConfigMixin):
         self.skip = [skip] if isinstance(skip, str) else list(skip or ())
         if embedding is not None:
             self.embedding = embedding
-        make_plan(nn.Identity(), scheme, (), head, embedding)  # refuses an unknown scheme now
+        request.check(scheme, head, embedding)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold: a function or a backend's class is left out."""
         values = {k: str(v) if isinstance(v, Scheme) else v for k, v in vars(self).items()}
-        return {
+        mapping = self.scheme.items() if isinstance(self.scheme, Mapping) else ()
+        schemes = {"scheme": {k: v and str(v) for k, v in mapping}} if mapping else {}
+        return schemes | {
             key: value
             for key, value in values.items()
             if all(

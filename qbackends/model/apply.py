@@ -13,8 +13,9 @@ from ..nn.offload import Offloaded
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from . import adopt
-from .plan import DEFAULT_HEAD, SchemeRequest, Target, find_heads, make_plan, module_names
+from .plan import Target, find_heads, make_plan, module_names
 from .quantize import method_for, quantize
+from .request import DEFAULT_HEAD, SchemeRequest
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,8 +38,9 @@ def apply(
     already quantized are never rounded again.
 
     Args:
-        scheme: a Scheme, a string such as "int4", or a function of (name, module) that gives
-            either, or None to leave that layer float. The default is "int8".
+        scheme: a Scheme, or a string such as "int4". The default is "int8". For a choice by layer,
+            it is a mapping of name patterns, whose first match wins, or a function of (name,
+            module). In those, None leaves a layer float.
         backend: None chooses. A name is strict; a list is an order of preference.
         calibration: data for GPTQ. Without it, weights are rounded.
         skip: names or glob patterns of modules to leave float, matched on whole dotted parts.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,15 +21,8 @@ from ..nn.linear import Linear
 from ..scheme import Scheme
 from ..selection import layer_name
 from ..weight import QuantWeight
-
-SchemeRequest = Scheme | str | Callable[[str, nn.Module], Scheme | str | None] | None
-
-
-class _Default(str):
-    """A default argument that can be told from the same text, passed on purpose."""
-
-
-DEFAULT_HEAD = _Default("int8")
+from . import request
+from .request import DEFAULT_HEAD, Default, Rules, SchemeRequest, matches
 
 FLOAT_REASON = "_qbackends_float_reason"
 """The attribute of a module that says why it was left float."""
@@ -166,15 +158,6 @@ def float_reason(module: nn.Module) -> str | None:
     return vars(module).get(FLOAT_REASON)
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether the dotted parts of ``pattern``, as globs, match a run of whole parts of ``name``."""
-    wanted, parts = pattern.split("."), name.split(".")
-    return any(
-        all(map(fnmatchcase, parts[start : start + len(wanted)], wanted))
-        for start in range(len(parts) - len(wanted) + 1)
-    )
-
-
 def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module, with every name that leads to it."""
     found: dict[nn.Module, list[str]] = {}
@@ -187,18 +170,12 @@ def make_plan(
     model: nn.Module,
     scheme: SchemeRequest = None,
     skip: str | Iterable[str] | None = (),
-    head: Scheme | str | None = "int8",
+    head: Scheme | str | None = DEFAULT_HEAD,
     embedding: Scheme | str | None = None,
 ) -> Plan:
     """Read ``apply``'s arguments against ``model``, whose weights may be on the meta device."""
     scheme = "int8" if scheme is None else scheme
-    if callable(scheme):
-        _check_signature(scheme)
-    else:
-        Scheme.parse(scheme)
-    for given in (head, embedding):
-        if given is not None:
-            Scheme.parse(given)
+    request.check(scheme, head, embedding)
     patterns = _patterns(skip)
     modules, stand_ins = _with_experts_split(model)
     for pattern in patterns:
@@ -210,6 +187,23 @@ def make_plan(
             )
     skips = {**_DEFAULT_SKIPS, **{pattern: f"skip={pattern!r}" for pattern in patterns}}
     routers = set(_routers(modules))
+    rules = Rules(scheme if isinstance(scheme, Mapping) else {})
+    rules.warn_of_unused(name for names in modules.values() for name in names)
+
+    def asked(names: list[str], module: nn.Module) -> tuple[Scheme | str | None, str]:
+        """A layer's scheme, and the reason to give if that is None."""
+        if not isinstance(scheme, Mapping):
+            found = scheme(names[0], module) if callable(scheme) else scheme
+            return found, "the scheme function gave None"
+        if (key := rules.find(names)) is None:
+            return None, "no key of the scheme matches it"
+        return rules.schemes[key], f"the scheme's key {key!r} leaves it float"
+
+    def named(names: list[str], given: Scheme | str | None, why: str) -> tuple[Any, str]:
+        """The same for a head or a table, which only a key that names it takes from ``given``."""
+        if (key := rules.find(names, by_name=True)) is None:
+            return given, why
+        return rules.schemes[key], f"the scheme's key {key!r} leaves it float"
 
     def skipped(module: nn.Module) -> str | None:
         if module in routers:
@@ -230,9 +224,12 @@ def make_plan(
             continue
         embeddings = tables.get(id(module.weight), [])
         is_head = module in output_layers or bool(embeddings)
-        wanted = head if is_head else scheme(names[0], module) if callable(scheme) else scheme
+        if is_head and isinstance(head, Default):
+            wanted, why = named([*names, *(modules[table][0] for table in embeddings)], head, "")
+        else:
+            wanted, why = (head, "head=None") if is_head else asked(names, module)
         if wanted is None:
-            plan.floats[names[0]] = "head=None" if is_head else "the scheme function gave None"
+            plan.floats[names[0]] = why
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
         for table in list(embeddings):
@@ -251,36 +248,20 @@ def make_plan(
         and any(id(m._parameters.get("weight")) in tables for m in output_layers)
     ):
         warn("embedding= leaves a table that is tied to the head as it is. Use head= for that.")
-    for sharing in _own_tables(modules) if embedding is not None else ():
+    for sharing in _own_tables(modules) if embedding is not None or rules.schemes else ():
         first, places = sharing[0], [modules[table] for table in sharing]
+        wanted = embedding
+        if embedding is None or isinstance(embedding, Default):
+            wanted, _ = named([names[0] for names in places], embedding, "")
+        if wanted is None:
+            continue
         if reason := next(filter(None, map(_table_obstacle, sharing)), None) or skipped(first):
             plan.floats[places[0][0]] = reason
         else:
-            spec = _spec(first, embedding or "", places[0][0])
+            spec = _spec(first, wanted, places[0][0])
             plan.tables.append(Target(places[0], first, spec, is_head=True, tied=places))
     plan.leave_float(lambda target: None)  # experts that were all skipped are not split
     return plan
-
-
-def parse_head(word: str, option: str = "head") -> Scheme | None:
-    """Read a command's ``--head`` or ``--embedding``, which is a scheme or "float"."""
-    if word.strip().lower() == "float":
-        return None
-    try:
-        return Scheme.parse(word)
-    except UsageError as error:
-        raise UsageError(f"{error} For a float {option}, pass --{option} float.") from None
-
-
-def _check_signature(scheme: Callable[..., object]) -> None:
-    try:
-        with suppress(ValueError):  # a built-in with no signature
-            inspect.signature(scheme).bind("name", None)
-    except TypeError:
-        raise UsageError(
-            "A scheme function takes a layer's name and the layer, as in "
-            "`lambda name, layer: 'int4' if 'mlp' in name else 'int8'`."
-        ) from None
 
 
 def _spec(module: nn.Module, scheme: Scheme | str, name: str) -> LayerSpec:
