@@ -24,6 +24,7 @@ from .families import FAMILIES, family_of
 from .guard import Declined, check_untouched, is_original
 
 if TYPE_CHECKING:
+    from .interface import DecoderSpec
     from .session import Session
 
 _HOLDER = "_qbackends_decoder"
@@ -88,6 +89,15 @@ def describe_path(model: nn.Module) -> str | None:
     if session.last_declined is not None:
         text += f". An earlier call was left to transformers, since {session.last_declined}"
     return text
+
+
+def served_spec(model: nn.Module) -> DecoderSpec | None:
+    """What a decoder has read of a language model, or None if no decoder serves it."""
+    family = family_of(type(model))
+    body = None if family is None else getattr(model, family.body)
+    if not isinstance(body, Decoding) or (session := body.session(model)).obstacle is not None:
+        return None
+    return session.engine.decoder.spec
 
 
 class Decoding(Derived):

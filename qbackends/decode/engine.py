@@ -30,11 +30,17 @@ LONE_STEPS = 8
 """After this many steps for a single caller, the worker leaves that caller to itself."""
 
 
+class Cancelled(Exception):
+    """Nobody wants the rest of a call."""
+
+
 class Job:
     """One call's runs, and what has been done of them. A run may have no rows."""
 
-    def __init__(self, runs: Sequence[Run], logits: bool) -> None:
-        self.runs, self.logits = runs, logits
+    def __init__(
+        self, runs: Sequence[Run], logits: bool, cancelled: threading.Event | None = None
+    ) -> None:
+        self.runs, self.logits, self.cancelled = runs, logits, cancelled
         self.rows = [run.x.shape[0] for run in runs]
         self.left = list(self.rows)
         self.pasts: list[KeyValues | None] = [run.past for run in runs]
@@ -42,6 +48,11 @@ class Job:
         self.answer: SimpleQueue[BaseException | None] = SimpleQueue()
         self.is_abandoned = False
         self.is_decoding = max(self.rows) == 1 or sum(self.rows) <= FEW_ROWS
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it has rows left that someone wants."""
+        return any(self.left) and not (self.cancelled and self.cancelled.is_set())
 
     def next_run(self, index: int, rows: int) -> Run:
         run, left = self.runs[index], self.left[index]
@@ -93,22 +104,23 @@ class Engine:
         self._worker: threading.Thread | None = None
 
     def run(self, job: Job) -> None:
-        """Finish ``job``, or raise what its own rows raise."""
+        """Finish ``job``, or raise what its own rows raise, or ``Cancelled`` between two steps."""
         # The thread that called fork has lost its OpenMP pool, but the worker gets a new one.
         may_step = not survived_fork()
-        while may_step and any(job.left) and self._worker is None and not self._stepping.locked():
+        while may_step and job.is_due and self._worker is None and not self._stepping.locked():
             with self._stepping:
                 self._step(schedule([job], bool(self.decoding)))
-        if not any(job.left):
-            return
-        try:
-            self._inbox.put(job)
-            self._start_worker()
-            error = job.answer.get()
-        finally:
-            job.is_abandoned = True
-        if error is not None:
-            raise error
+        if job.is_due:
+            try:
+                self._inbox.put(job)
+                self._start_worker()
+                error = job.answer.get()
+            finally:
+                job.is_abandoned = True
+            if error is not None:
+                raise error
+        if any(job.left):
+            raise Cancelled
 
     def _start_worker(self) -> None:
         if self._worker is None:
@@ -140,8 +152,8 @@ class Engine:
                 start = monotonic()
                 self._step_for(jobs)
             lone_steps = lone_steps + 1 if len(jobs) == 1 else 0
-            finished = [job for job in jobs if not any(job.left)]
-            jobs = [job for job in jobs if any(job.left)]
+            finished = [job for job in jobs if not job.is_due]
+            jobs = [job for job in jobs if job not in finished]
             # Waiting for a caller costs the others less than the step of its own that it saves.
             expected, patience = len(finished), min((monotonic() - start) / 2, LONGEST_WAIT)
             for job in finished:

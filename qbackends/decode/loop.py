@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,22 @@ from torch import Tensor
 
 from ..errors import UsageError
 from ..integrations import decoding as hf
+from .chooser import Chooser
 from .families import Family
 from .forward import check_options, checked_input, read_batch
 from .guard import Declined
 from .interface import KeyValues, Run
 from .sampling import Sampler
 from .session import Session, embed
+
+
+class Cancellable:
+    """A streamer that can end its call in the middle of a prompt, which a criterion cannot.
+
+    Once ``cancelled`` is set, our loop raises ``Cancelled`` after the step that is under way.
+    """
+
+    cancelled: threading.Event
 
 
 class Loop:
@@ -36,7 +47,11 @@ class Loop:
         if isinstance(options.get("logits_to_keep"), int):
             del options["logits_to_keep"]
         check_options(model.config, {"return_dict": True, **options})
-        self.sampler = Sampler(call.processors, settings.do_sample)
+        match list(call.processors):
+            case [Chooser() as chooser]:
+                self.sampler: Sampler = chooser
+            case processors:
+                self.sampler = Sampler(processors, settings.do_sample)
         self._read_criteria(call.criteria)
 
         (rows, length), cached = call.ids.shape, self.cache.length
@@ -87,9 +102,10 @@ class Loop:
         filler = hf.pad_token(call.settings) if self.pads_finished else None
         runs = self.batch.runs(session, self.cache, self.prompt, False)
         columns = self.prompt.shape[1]
+        cancelled = call.streamer.cancelled if isinstance(call.streamer, Cancellable) else None
         del self.prompt, self.batch
         while True:
-            results = session.advance(self.cache, runs, pads, columns, True)
+            results = session.advance(self.cache, runs, pads, columns, True, cancelled)
             if length == ids.shape[1]:
                 ids = np.pad(ids, ((0, 0), (0, length + 64)))
             for row, draw in enumerate(self.sampler.draws(rows)):

@@ -26,7 +26,7 @@ Filter = Callable[[Scores], Ids | None]
 """Gives the indices of the scores that stay, or None for all."""
 
 
-def _penalize(penalty: float, skipped: int, scores: Scores, sequence: Ids) -> None:
+def penalize(penalty: float, skipped: int, scores: Scores, sequence: Ids) -> None:
     seen = sequence[skipped:]
     seen = seen[seen < len(scores)]
     found = scores[seen]
@@ -38,21 +38,21 @@ def _forbid(tokens: Ids, until: int, scores: Scores, sequence: Ids) -> None:
         scores[tokens[tokens < len(scores)]] = -inf
 
 
-def _temperature(temperature: float, scores: Scores, sequence: Ids) -> None:
+def apply_temperature(temperature: float, scores: Scores, sequence: Ids) -> None:
     scores /= temperature
 
 
-def _top_k(count: int, scores: Scores) -> Ids | None:
+def apply_top_k(count: int, scores: Scores) -> Ids | None:
     if count >= len(scores):
         return None
     return np.flatnonzero(scores >= np.partition(scores, -count)[-count])
 
 
-def _min_p(share: float, scores: Scores) -> Ids:
+def apply_min_p(share: float, scores: Scores) -> Ids:
     return np.flatnonzero(np.exp(scores - scores.max()) >= share)
 
 
-def _top_p(mass: float, scores: Scores) -> Ids:
+def apply_top_p(mass: float, scores: Scores) -> Ids:
     weights = scores - scores.max()
     total = float(np.exp(weights, out=weights).sum())
     # All the weights under this add up to less than can be spared, so they need no sorting.
@@ -122,9 +122,9 @@ def _edit(processor: Any) -> Edit | None:
         case "RepetitionPenaltyLogitsProcessor":
             skipped = getattr(processor, "prompt_ignore_length", None)
             if not isinstance(skipped, torch.Tensor):
-                return partial(_penalize, processor.penalty, skipped or 0)
+                return partial(penalize, processor.penalty, skipped or 0)
         case "TemperatureLogitsWarper":
-            return partial(_temperature, processor.temperature)
+            return partial(apply_temperature, processor.temperature)
         case "MinLengthLogitsProcessor":
             return partial(_forbid, processor.eos_token_id.numpy().ravel(), processor.min_length)
         case "MinNewTokensLengthLogitsProcessor":
@@ -138,9 +138,9 @@ def _filter(processor: Any) -> Filter | None:
         return None
     match type(processor).__name__, getattr(processor, "min_tokens_to_keep", 1):
         case "TopKLogitsWarper", _:
-            return partial(_top_k, processor.top_k)
+            return partial(apply_top_k, processor.top_k)
         case "TopPLogitsWarper", 1:
-            return partial(_top_p, processor.top_p)
+            return partial(apply_top_p, processor.top_p)
         case "MinPLogitsWarper", 1:
-            return partial(_min_p, processor.min_p)
+            return partial(apply_min_p, processor.min_p)
     return None

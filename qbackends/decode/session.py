@@ -19,7 +19,7 @@ from ..process import complete, fork_safe
 from ..trial import is_out_of_memory
 from . import trial
 from .cache import Cache
-from .engine import Engine, Job
+from .engine import Cancelled, Engine, Job
 from .families import Family
 from .guard import Declined, Snapshot, check_functions, is_original
 from .interface import Decoder, DecoderSpec, Part, Run
@@ -105,17 +105,23 @@ class Session:
         _log.debug("A call was left to transformers, since %s.", reason)
 
     def advance(
-        self, cache: Cache, runs: Sequence[Run], pads: tuple[int, ...], columns: int, logits: bool
+        self,
+        cache: Cache,
+        runs: Sequence[Run],
+        pads: tuple[int, ...],
+        columns: int,
+        logits: bool,
+        cancelled: threading.Event | None = None,
     ) -> list[list[Tensor]]:
         """Add ``columns`` to ``cache``, and give each run's results in pieces.
 
         After an error or an interruption, the cache is as it was.
         """
-        job = Job(runs, logits)
+        job = Job(runs, logits, cancelled)
         try:
             self.engine.run(job)
         except Exception as error:
-            if is_out_of_memory(error):
+            if isinstance(error, Cancelled) or is_out_of_memory(error):
                 raise
             raise BackendError(
                 f"The {self.engine.decoder.name} decoder failed ({describe(error)}). To use the "

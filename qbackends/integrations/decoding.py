@@ -124,6 +124,11 @@ def _cache_name() -> str:
     return next(f.name for f in fields(BaseModelOutputWithPast) if f.name in _CACHE_NAMES)
 
 
+def cache_argument(cache: Any) -> dict[str, Any]:
+    """The argument that gives ``generate`` a cache."""
+    return {_cache_name(): cache}
+
+
 def has_cache(arguments: Mapping[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in _CACHE_NAMES)
 
