@@ -14,6 +14,8 @@ PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
 SECTIONS = {
     "layer": ("test_rows",),
     "chat": ("test_chat::test_chat", "test_beside_a_busy_process"),
+    "server": ("test_server::test_clients",),
+    "turns": ("test_next_turn",),
     "peers": ("test_peers",),
     "gguf": ("test_same_file",),
     "floats": ("test_small_floats",),
@@ -24,8 +26,11 @@ SECTIONS = {
     "experts": ("test_experts",),
     "compiled": ("test_compiled",),
 }
+_BY_COLUMN = ("chat", "server", "turns", "peers", "gguf")
 PLACES = {
     "chat": "chat",
+    "server": "the server",
+    "turns": "the server",
     "peers": "other engines",
     "gguf": "GGUF",
     "floats": "FP8 and FP4",
@@ -37,6 +42,7 @@ PLACES = {
 PAIRS = [
     ("qbackends int4", "llama.cpp Q4_0"),
     ("qbackends int8", "llama.cpp Q8_0"),
+    ("qbackends serve", "llama-server"),
     ("qbackends int4", "ik_llama.cpp Q4_0"),
     ("qbackends int4", "mistral.rs 4-bit"),
     ("qbackends int4", "OpenVINO GenAI int4"),
@@ -68,7 +74,7 @@ def render(folder):
     parts = {"setup": saved["setup"], "folder": folder.name, "losses": losses(sections)}
     for name, found in sections.items():
         notes = dict.fromkeys(note for record in found for note in record["notes"])
-        draw = tables.by_column if name in ("chat", "peers", "gguf") else tables.figures
+        draw = tables.by_column if name in _BY_COLUMN else tables.figures
         body = draw(found) if found else "Not measured."
         parts[name] = "\n\n".join([body, *notes])
     parts["targets"] = tables.targets(
@@ -114,7 +120,7 @@ def losses(sections):
     """A table of the figures in which a rival beats the scheme of ours that is most like it."""
     rows = [
         [PLACES[section], column, ours, rival]
-        for section in ("chat", "peers", "small", "layer")
+        for section in ("chat", "server", "peers", "small", "layer")
         for column, values in tables.columns(sections[section]).items()
         for ours, rival in PAIRS
         if ours in values and rival in values and column != "perplexity"
