@@ -7,7 +7,10 @@ import qbackends
 from helpers import SMOLLM, install_plugin, run_python, tiny
 from qbackends.cli import app
 
-COMMANDS = ["generate", "doctor", "conformance", "quantize", "inspect", "convert", "eval"]
+COMMANDS = [
+    *("generate", "chat", "serve", "doctor", "conformance"),
+    *("quantize", "inspect", "convert", "eval"),
+]
 
 
 def test_importing_and_help_load_no_torch(tmp_path, monkeypatch):

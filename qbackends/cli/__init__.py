@@ -9,6 +9,7 @@ import typer
 
 from .. import __version__
 from ..errors import Error, QuantWarning
+from .chat import chat
 from .conformance import conformance
 from .convert import convert
 from .doctor import doctor
@@ -17,13 +18,18 @@ from .generate import generate
 from .inspect import inspect
 from .printing import escape
 from .quantize import quantize
+from .serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, doctor, conformance, quantize, inspect, convert):
+for command in (generate, chat, serve, doctor, conformance, quantize, inspect, convert):
     app.command()(command)
 app.command("eval")(evaluate)
 
-_EXTRAS = {"transformers": "transformers", "pytest": "conformance", "hypothesis": "conformance"}
+_EXTRAS = {
+    "transformers": "transformers",
+    **dict.fromkeys(["pytest", "hypothesis"], "conformance"),
+    **dict.fromkeys(["fastapi", "pydantic", "starlette", "uvicorn"], "serve"),
+}
 
 
 def _print_version(asked: bool) -> None:

@@ -23,6 +23,13 @@ def load_tokenizer(place: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
+def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
+    """How transformers' own server finds tool calls and reasoning in this model's answers."""
+    from transformers.cli.serving.utils import get_response_template
+
+    return get_response_template(tokenizer, config)  # type: ignore[no-any-return]
+
+
 def compile_config() -> Any:
     """The ``compile_config`` with which ``generate`` compiles its decode step, on a CPU too."""
     from transformers import CompileConfig

@@ -5,7 +5,7 @@ import re
 from serving import ROOT, in_subprocess
 
 PAGE = (ROOT / "docs/serving.md").read_text()
-THREADS, CLIENT, COMPILE, OFFLOAD = re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)
+_, THREADS, CLIENT, COMPILE, OFFLOAD = re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)
 
 
 def test_threads_share_a_model():
