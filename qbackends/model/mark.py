@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from ..nn.experts import Experts
 from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
+from .count import num_parameters
 
 METHOD = "qbackends"
 """Our ``quant_method`` in a config."""
@@ -38,6 +40,8 @@ def mark(model: nn.Module, owns_config: bool) -> None:
             continue
         hf.disable_conversions(module)  # they would cut and join packed tensors
         hf.declare_ties(module, _quantized_tables(module))
+        # A quantizer has no say in this count, which evaluation and logging tools record.
+        module.num_parameters = partial(num_parameters, module._modules, module._parameters)
         if not is_outer:
             vars(module)[_IS_PART] = True
             continue
@@ -61,6 +65,7 @@ def unmark(model: nn.Module) -> None:
         return  # its config is that of a larger model, which may still be quantized
     for module, _ in modules:
         vars(module).pop(_IS_PART, None)
+        vars(module).pop("num_parameters", None)
         hf.restore_ties(module)
         hf.enable_conversions(module)
         label = getattr(module.config, "quantization_config", None)

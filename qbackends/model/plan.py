@@ -248,7 +248,7 @@ def make_plan(
         and any(id(m._parameters.get("weight")) in tables for m in output_layers)
     ):
         warn("embedding= leaves a table that is tied to the head as it is. Use head= for that.")
-    for sharing in _own_tables(modules) if embedding is not None or rules.schemes else ():
+    for sharing in own_tables(modules) if embedding is not None or rules.schemes else ():
         first, places = sharing[0], [modules[table] for table in sharing]
         wanted = embedding
         if embedding is None or isinstance(embedding, Default):
@@ -320,7 +320,7 @@ def find_heads(modules: dict[nn.Module, list[str]]) -> set[nn.Module]:
     return found
 
 
-def _own_tables(modules: Collection[nn.Module]) -> list[list[nn.Embedding]]:
+def own_tables(modules: Collection[nn.Module]) -> list[list[nn.Embedding]]:
     """The token embeddings whose weight no other kind of module has, grouped by that weight.
 
     In a model that does not say which ones are for tokens, it is every embedding.

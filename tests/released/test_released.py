@@ -113,6 +113,7 @@ FROZEN_SINCE = {
     "qbackends.decode.attach.Generate",
     "qbackends.decode.session.Holder",
     "qbackends.integrations.peft.Ties",
+    "qbackends.model.count.num_parameters",
 }
 """The names that later pickles refer to as well."""
 

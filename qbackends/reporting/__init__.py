@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from torch import nn
 
-from .decode.attach import describe_path
-from .errors import UsageError
-from .integrations.pytorch import is_dtensor
-from .model.plan import REMARK, float_reason
-from .nn import float_layers
-from .nn.embedding import Embedding
-from .nn.linear import Linear
-from .nn.offload import Offloaded
-from .nn.sharded import Sharded
+from ..decode.attach import describe_path
+from ..errors import UsageError
+from ..integrations.foreign_layers import is_foreign
+from ..integrations.pytorch import is_dtensor
+from ..model.count import count_parameters
+from ..model.plan import REMARK, float_reason
+from ..nn import float_layers
+from ..nn.embedding import Embedding
+from ..nn.linear import Linear
+from ..nn.offload import Offloaded
+from ..nn.sharded import Sharded
+from .advice import next_step
+from .text import float_table, layer_table, layers_text, saving_text, short_schemes, size_text
+
+__all__ = ["LayerReport", "Report", "layers_text", "report", "saving_text", "size_text"]
 
 
 @dataclass(frozen=True)
@@ -41,27 +45,27 @@ class Report:
     float_nbytes: int
     decoding: str | None = None
     """Which code serves ``generate``, and why. None for a model that does not generate."""
+    parameters: int | None = None
+    """How many weights the model has, quantized or not. None if another library holds some."""
+    float_tensors: tuple[tuple[str, int], ...] = ()
+    """The name and the bytes of each float tensor in memory, largest first."""
+    next_step: str | None = None
+    """A suggestion, with the call that carries it out."""
 
     def summary(self) -> str:
         """One line: the schemes and backends in use, and the memory saved."""
-        kinds = [row.scheme and f"{row.scheme} on {row.backend}" for row in self.layers]
+        rows = zip(short_schemes(self.layers), self.layers, strict=True)
+        kinds = [scheme and f"{scheme} on {row.backend}" for scheme, row in rows]
         return f"{layers_text(kinds)} Memory: {saving_text(self.float_nbytes, self.nbytes)}."
 
     def __repr__(self) -> str:
-        rows = [
-            (
-                row.name or "(model)",
-                row.scheme or "float",
-                row.backend or "-",
-                size_text(row.nbytes),
-            )
-            for row in self.layers
-        ]
-        table = _aligned([("layer", "scheme", "backend", "size"), *rows])
-        reasons = ["why", *(row.reason for row in self.layers)]
-        lines = list(map("  ".join, zip(table, reasons, strict=True)))
+        lines = [self.summary()]
+        lines += [] if self.parameters is None else [f"Parameters: {self.parameters:,}."]
         lines += [] if self.decoding is None else [f"Decoding: {self.decoding}."]
-        return "\n".join([*lines, self.summary()])
+        lines += ["", *layer_table(self.layers)] if self.layers else []
+        lines += ["", *float_table(self.float_tensors)] if self.float_tensors else []
+        lines += [] if self.next_step is None else ["", f"Next: {self.next_step}"]
+        return "\n".join(lines)
 
 
 def report(model: nn.Module) -> Report:
@@ -96,7 +100,26 @@ def report(model: nn.Module) -> Report:
                 size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
     total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
-    return Report(tuple(rows), total, total + growth, describe_path(model))
+    return Report(
+        tuple(rows),
+        total,
+        total + growth,
+        describe_path(model),
+        None if any(map(is_foreign, modules)) else count_parameters(model),
+        _float_tensors(model, inside),
+        next_step(model, total),
+    )
+
+
+def _float_tensors(model: nn.Module, kernels: set[nn.Module]) -> tuple[tuple[str, int], ...]:
+    """The float tensors by size. The scales in ``kernels`` belong to quantized weights."""
+    found: dict[int, tuple[str, int]] = {}
+    for path, module in model.named_modules():
+        own = chain(module.named_parameters(path, False), module.named_buffers(path, False))
+        for name, tensor in () if module in kernels else own:
+            if tensor.is_floating_point() and (size := _held(tensor)):
+                found.setdefault(id(tensor), (name, size))
+    return tuple(sorted(found.values(), key=lambda item: (-item[1], item[0])))
 
 
 def _remark(layer: Linear) -> str:
@@ -121,22 +144,3 @@ def _why_float(module: nn.Module) -> str:
     if float_layers.is_linear(module):
         return float_layers.obstacle(module) or "qbackends.apply has not reached it"
     return f"{type(module).__name__} is not a linear layer"
-
-
-def layers_text(kinds: Sequence[str | None]) -> str:
-    """A sentence that counts layers by kind. None stands for a float one."""
-    parts = [f"{count} in {kind}" for kind, count in Counter(filter(None, kinds)).most_common()]
-    return f"Layers: {', '.join([*parts, f'{kinds.count(None)} float'])}."
-
-
-def saving_text(before: int, after: int) -> str:
-    return f"{size_text(before)} -> {size_text(after)} ({1 - after / max(before, 1):.0%} saved)"
-
-
-def size_text(nbytes: int) -> str:
-    return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:.1f} KiB"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)) for row in rows]
