@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, UsageError
+from ..integrations.diffusers import CLASS_KEY
 from ..integrations.pretrained import pretrained
 from ..model.dequantize import WAS_QUANTIZED
 from ..model.mark import ORIGIN
@@ -55,7 +56,9 @@ def _has_foreign_config(folder: Path) -> bool:
         keys = {key.strip().lower() for key in Folder(folder).settings() or ()}
     except CheckpointError:  # a damaged one is no loss
         return False
-    is_models = not keys.isdisjoint({"model_type", "architectures", "quantization_config"})
+    is_models = not keys.isdisjoint(
+        {"model_type", "architectures", "quantization_config", CLASS_KEY}
+    )
     return bool(keys) and not is_models and not has_weights(folder)
 
 

@@ -16,7 +16,7 @@ from ..errors import CheckpointError, Error, UsageError, describe, warn
 from ..formats import Contents, Format, registry
 from ..formats.registry import FALLBACK, ONE_FILE, UNQUANTIZED
 from ..formats.shared import SharedFormat
-from ..integrations import peft, pretrained_saving, pytorch
+from ..integrations import diffusers, peft, pretrained_saving, pytorch
 from ..integrations.pretrained import is_pretrained
 from ..model import adopt
 from ..model.plan import REMARK
@@ -94,6 +94,11 @@ def save_with(
         )
     if named is ONE_FILE:
         return _save_file(model, saving_gguf.file_for(folder), tokenizer)
+    if named is UNQUANTIZED and diffusers.is_model(model):
+        raise CheckpointError(
+            f"diffusers would not open the format '{UNQUANTIZED.name}'. For a float checkpoint, "
+            "call qbackends.dequantize(model).save_pretrained(folder)."
+        )
     if named is UNQUANTIZED:
         adopt.refuse_foreign(model, "Cannot save as floats")
     writes_floats = named is UNQUANTIZED or not any(

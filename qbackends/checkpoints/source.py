@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe
-from ..integrations import skeleton
+from ..integrations import diffusers, skeleton
 from ..nn.scaled import Scaled
 from ..progress import track
 from ..weight import FLOATS, QuantWeight, block_elements
@@ -61,6 +61,8 @@ class Source:
             self.model = skeleton.adopt(model)
         elif isinstance(model, nn.Module):
             self.model = _meta_copy(model) if dtype == "auto" else _meta_copy(model).to(dtype)
+        elif diffusers.CLASS_KEY in checkpoint.config and "model_type" not in checkpoint.config:
+            self.model = model = _meta_copy(self._build_diffusers(dtype, model))
         else:
             self._build(dtype, model)
         other_task = (in_place or isinstance(model, type)) and self._is_other_task()
@@ -113,6 +115,17 @@ class Source:
         except Exception as error:
             cause = error if isinstance(error, Error) else describe(error)
             raise CheckpointError(f"{file} does not describe a model: {cause}.") from error
+
+    def _build_diffusers(self, dtype: Any, wanted: type | None) -> nn.Module:
+        checkpoint = self.checkpoint
+        dtype = checkpoint.float_dtypes()[0] if dtype == "auto" else dtype
+        try:
+            return diffusers.build(checkpoint.config, wanted, dtype, len(checkpoint.entries))
+        except Exception as error:
+            cause = error if isinstance(error, Error) else describe(error)
+            raise CheckpointError(
+                f"Cannot build from {checkpoint.config_file}: {cause}."
+            ) from error
 
     def close(self) -> None:
         """Free the cached results of conversions."""

@@ -6,17 +6,17 @@ here imports PEFT, and tests/models/test_fine_tuning.py fails if its behaviour c
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from .callers import calling_frame
+
 
 def is_caller() -> bool:
     """Whether the call that asks was made by PEFT, directly or through torch."""
-    return _calling_frame() is not None
+    return calling_frame("peft") is not None
 
 
 def is_copying() -> bool:
@@ -25,20 +25,9 @@ def is_copying() -> bool:
     It does so for ``modules_to_save`` and task heads. A quantized copy would have no parameter to
     train, and would silently stay as it was.
     """
-    frame = _calling_frame()
+    frame = calling_frame("peft")
     children = () if frame is None else getattr(frame.f_locals.get("self"), "_modules", ())
     return "modules_to_save" in children or "ln_tuning_layers" in children
-
-
-def _calling_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and _package(frame) in ("qbackends", "torch", "copy"):
-        frame = frame.f_back
-    return frame if frame is not None and _package(frame) == "peft" else None
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def may_save(prefix: str) -> bool:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from . import diffusers
 from .pretrained import is_pretrained
 
 _STALE = ("quantization_config", "compression_config", "wbits", "groupsize", "quantization_bit")
@@ -50,7 +51,7 @@ def model_settings(
 ) -> dict[str, dict[str, Any]]:
     """The config, and the generation settings of a model that generates, by file name."""
     settings = {}
-    values: dict[str, Any] = {}
+    values = diffusers.settings(model) if diffusers.is_model(model) else {}
     if is_pretrained(model):
         config = copy.deepcopy(model.config)
         for part in (config, config.get_text_config()):

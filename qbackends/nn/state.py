@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..codebooks import CODEBOOKS, MULTIPLIERS
 from ..errors import Error, WeightError
-from ..integrations import peft, pytorch
+from ..integrations import diffusers, peft, pytorch
 from ..scheme import Scheme
 from ..weight import TENSORS, QuantWeight
 from . import requantize
@@ -97,6 +97,7 @@ class SavesWeight(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        diffusers.refuse_save_pretrained()
         layer = self._weight_owner()
         _write(layer, destination, prefix, is_head=layer is self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
