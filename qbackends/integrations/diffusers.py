@@ -58,8 +58,8 @@ def build(config: Mapping[str, Any], wanted: Any, dtype: torch.dtype, tensors: i
         import diffusers
     except ImportError:
         raise UsageError("it is a diffusers model. Run `pip install diffusers`") from None
-    kind = wanted or getattr(diffusers, str(config[CLASS_KEY]), None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+    kind: Any = wanted or getattr(diffusers, str(config[CLASS_KEY]), None)
+    if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
         raise UsageError(
             f"{wanted or config[CLASS_KEY]!r} is not a model class of diffusers. Pass the model's "
             "class as model="
