@@ -3,12 +3,11 @@
 import ipaddress
 import logging
 import signal
-import socket
 from typing import Annotated
 
 import typer
 
-from ..errors import UsageError, describe, warn
+from ..errors import UsageError, warn
 from .answering import CacheSize, Shared, check_text, note, with_shared
 from .printing import escape
 
@@ -35,10 +34,9 @@ def serve(
     check_text(name := name or shared.model, "The model's name")
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise UsageError("The API key must be ASCII, with no spaces, and not empty. Give another.")
-    import fastapi  # noqa: F401  # so that a missing extra is found before the model loads
-    import uvicorn
+    from ..serve.server import Server, listen  # a missing extra is found before the model loads
 
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn("Anyone who can reach this machine can use the model. Give an --api-key.")
@@ -58,29 +56,14 @@ def serve(
         app = create_app(work, Slots(slots, queue), api_key)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _log_to_stderr()
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=75))
-        # uvicorn raises the signal again once it has finished, which would make that a failure.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        server = Server(app)
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn does this only once it runs
             signal.signal(number, server.handle_exit)
         note(
             f"Serving {escape(name)} at {url} with a context of {responder.context} tokens. "
             f"Slots: {slots}. Queue: {queue}."
         )
         server.run([listener])
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Take the port before the model loads. Clients that come early wait for it."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:
-        raise UsageError(
-            f"Cannot listen on {host}, port {port} ({describe(error)}). "
-            "Give another --host or --port."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens wait for an ACK
-    return listener
 
 
 class _Escaping(logging.Formatter):

@@ -29,7 +29,8 @@ DEFAULT_CONTEXT = 4096
 _PLAIN = {
     **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_length": None},
     **dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "cache_implementation"]),
-    **{"repetition_penalty": 1.0, "return_dict_in_generate": False},
+    **{"repetition_penalty": 1.0, "return_dict_in_generate": False, "use_cache": True},
+    **dict.fromkeys(["penalty_alpha", "prompt_lookup_num_tokens"]),
 }
 """These override a model's generation config, since a ``Chooser`` does the sampling."""
 
@@ -57,7 +58,9 @@ class Logprob(NamedTuple):
 
 
 def longest_context(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    found = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in found if limit and limit > 0), None)
 
 
 class Responder:

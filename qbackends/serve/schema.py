@@ -13,6 +13,7 @@ Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Tokens = Annotated[list[int], Field(fail_fast=True)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
@@ -34,11 +35,14 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        """Clients send null for what they do not set."""
-        if isinstance(given, dict):
-            return {name: value for name, value in given.items() if value is not None}
-        return given
+    def _trim(cls, given: Any) -> Any:
+        """Clients send null for what they do not set. Of unknown fields, one is enough to name."""
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        names = [name for name, value in given.items() if value is not None]
+        unknown = [name for name in names if name not in known]
+        return {name: given[name] for name in [*(n for n in names if n in known), *unknown[:1]]}
 
 
 class StreamOptions(Fields):
@@ -69,7 +73,7 @@ class Body(Fields):
 
 class CompletionBody(Body):
     prompt: Annotated[
-        list[str | list[int]], Field(min_length=1, fail_fast=True), BeforeValidator(_as_prompts)
+        list[str | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_as_prompts)
     ]
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -124,7 +128,7 @@ class ResponseFormat(Fields):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=4096, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0

@@ -189,9 +189,9 @@ def test_a_message_cannot_end_its_own_turn(server):
 def test_a_models_generation_config_does_not_override_a_request(chat_model, chatty, twin):
     expected = twin(model := chat_model(), user("a"))
     settings = {"do_sample": True, "temperature": 5.0, "top_k": 9, "num_beams": 2, "max_length": 3}
-    model.generation_config.update(**settings, cache_implementation="static")
+    model.generation_config.update(**settings, cache_implementation="static", use_cache=False)
     with served(model, chatty) as server:
-        assert said(chat(server.client, "a")) == expected
+        assert [said(chat(server.client, "a")) for _ in range(2)] == [expected] * 2
 
 
 def test_a_model_without_a_template_completes_and_refuses_to_chat(chat_model, chatty, twin):

@@ -65,7 +65,7 @@ def test_soak(chatty, twin, tmp_path):
             assert response.status_code == (400 if kind == "malformed" else 413)
             assert response.json()["error"]["message"]
         elif kind == "overlong":
-            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            with pytest.raises(openai.BadRequestError, match="room for 2047"):
                 complete(client, given * 2048, **fields)
         elif kind == "hang-up":
             with complete(client, given, max_tokens=1000, stream=True) as stream:

@@ -33,6 +33,7 @@ REFUSED = [
     (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": ["a"]}, "messages[0]"),
     (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": user("a") * 4097}, "messages"),
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"chat_template_kwargs": {"think": True}}, "chat_template_kwargs.think"),
     (CHAT, {"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs.messages"),

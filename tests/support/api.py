@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,10 +11,10 @@ from types import SimpleNamespace
 
 import httpx
 import openai
-import uvicorn
 
 from qbackends.serve.app import create_app
 from qbackends.serve.responder import Options, Responder
+from qbackends.serve.server import Server, listen
 from qbackends.serve.slots import Slots
 from qbackends.serve.work import Work
 from serving import PATIENCE, wait_for
@@ -35,10 +34,8 @@ def served(model, tokenizer, slots=8, queue=64, key=None, cache_bytes=2**24, con
     """A server in this process, with a ``client``, a plain ``http`` client, and its own parts."""
     responder, places = Responder(model, tokenizer, context, cache_bytes), Slots(slots, queue)
     app = create_app(Work(responder, NAME, Options()), places, key)
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=PATIENCE)
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = Server(app)
+    with listen("127.0.0.1", 0) as listener:
         address = listener.getsockname()
         url = "http://{}:{}".format(*address)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -1,0 +1,41 @@
+"""Listens on a port, and stops on a signal."""
+
+from __future__ import annotations
+
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from ..errors import UsageError, describe
+
+IDLE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, so none is closed as they reuse it."""
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        super().__init__(uvicorn.Config(app, log_config=None, timeout_keep_alive=IDLE_SECONDS))
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Finish the requests and return, where uvicorn would raise the signal again.
+
+        A Ctrl-C after this one kills the process.
+        """
+        self.should_exit = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before the model loads. Clients that come early wait for it."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise UsageError(
+            f"Cannot listen on {host}, port {port} ({describe(error)}). "
+            "Give another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens wait for an ACK
+    return listener
