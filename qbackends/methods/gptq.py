@@ -7,31 +7,23 @@ result has no permutation. The loops hold weights as [in, rows], where a column 
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
 
 from .. import bitpack
 from ..scheme import FEATURES, Scheme
-from ..weight import QuantWeight, row_blocks
+from ..weight import QuantWeight
 from . import grid
 from .base import Method, Statistics
 from .hessian import Hessian
+from .search import search
 
 _CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
 # A card takes no longer over a long column than a short one, so it solves most layers whole.
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
 _SPAN = 64  # the columns that are rounded between two matmuls
 _REFINEMENTS = 2
-_CLIPS = {
-    2: (1.0, 0.85, 0.7, 0.6, 0.5, 0.4),
-    3: (1.0, 0.92, 0.84, 0.76, 0.68),
-    4: (1.0, 0.95, 0.9, 0.85, 0.78),
-    5: (1.0, 0.95, 0.9),
-    6: (1.0, 0.96),
-    8: (1.0,),
-}
 
 
 class Gptq(Method):
@@ -84,7 +76,7 @@ def _solve(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Packed codes, and the tensors of their grids. Groups not in ``nonzero`` stay at zero."""
     width = ideal.shape[1]
-    scales, zeros = _search(ideal, hessian.costs(), scheme)
+    scales, zeros = search(ideal, hessian.costs(), scheme)
     zeros = zeros * nonzero if scheme.offsets else zeros
     scales, zeros, tensors = grid.storable(scales * nonzero, zeros, scheme, width)
     if scheme.offsets:  # once they are taken off, the errors are those of a zero point of 0
@@ -99,22 +91,6 @@ def _solve(
                 tensors["scales"] = state.scales.T
             state.descend(hessian.matrix)
     return bitpack.pack(state.codes().T, scheme.bits), tensors
-
-
-def _search(ideal: Tensor, costs: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Each group's scale and zero point: the clipping of either end that costs least."""
-    clips = (1.0,) if scheme.codebook else _CLIPS[scheme.bits]
-    ends = list(zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips))
-    costs = grid.grouped(costs[None], scheme)
-    found = []
-    # Each block is read once for each clipping, so a CPU takes small ones that stay in its cache.
-    for rows in row_blocks(len(ideal), ideal.shape[1] * (8 if ideal.is_cpu else 1), ideal.device):
-        groups = grid.grouped(ideal[rows].contiguous(), scheme)
-        low, high = groups.amin(2), groups.amax(2)
-        grids = (grid.fit(low * a, high * b, scheme) for a, b in ends)
-        found.append(grid.best(groups, grids, scheme, costs))
-    scales, zeros = (torch.cat(part) for part in zip(*found, strict=True))
-    return scales, zeros
 
 
 class _Solver:

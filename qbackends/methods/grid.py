@@ -3,7 +3,7 @@
 A grid is a float32 scale and a zero point. For a scheme with offsets, ``zeros`` holds the offsets.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -81,28 +81,6 @@ def decode(codes: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     if scheme.levels is None:
         return codes if scheme.offsets else codes - zeros
     return table(scheme.levels, codes.device)[codes.long()]
-
-
-def best(
-    groups: Tensor,
-    grids: Iterable[tuple[Tensor, Tensor]],
-    scheme: Scheme,
-    costs: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """For each of ``groups`` [rows, groups, size], the scale and zero point that round it best.
-
-    ``costs`` weights each squared error. The earliest of ``grids`` wins a tie.
-    """
-    scales, zeros = (torch.stack(part) for part in zip(*grids, strict=True))
-    if len(scales) == 1:
-        return scales[0], zeros[0]
-    losses = []
-    for scale, zero in zip(scales.unsqueeze(3), zeros.unsqueeze(3), strict=True):
-        steps = decode(encode(groups, scale, zero, scheme), zero, scheme)
-        errors = steps.mul_(scale).sub_(groups - zero if scheme.offsets else groups).square_()
-        losses.append((errors if costs is None else errors.mul_(costs)).sum(2))
-    winner = torch.stack(losses).min(0, keepdim=True).indices
-    return scales.gather(0, winner)[0], zeros.gather(0, winner)[0]
 
 
 def storable(
