@@ -98,9 +98,9 @@ class Journal:
             except OSError as error:
                 raise self._unwritable(error) from error
 
-    def _path(self, target: Target) -> Path:
+    def _path(self, name: str) -> Path:
         assert self.folder is not None
-        return self.folder / f"{digest([target.name])[:24]}.safetensors"
+        return self.folder / f"{digest([name])[:24]}.safetensors"
 
     def _unwritable(self, error: Exception) -> CheckpointError:
         is_taken = isinstance(error, FileExistsError)
@@ -115,27 +115,39 @@ class Journal:
         if self.folder is None:
             return None
         self._key = digest((self._key, target.name, matrix))
-        path = self._path(target)
+        tensors = self.read_tensors(target.name)
+        spec = target.spec
+        return None if tensors is None else QuantWeight(spec.scheme, spec.in_features, **tensors)
+
+    def read_tensors(self, name: str) -> dict[str, Tensor] | None:
+        """What an earlier run kept as ``name``, if its key was the present one."""
+        if self.folder is None:
+            return None
+        path = self._path(name)
         try:
-            tensors = {name: t.clone() for name, t in sorted(load(path.read_bytes()).items())}
+            tensors = {key: t.clone() for key, t in sorted(load(path.read_bytes()).items())}
         except (OSError, SafetensorError):
             return None
         if _metadata(path).get("key") != digest((self._key, *tensors.values())):
             return None
-        return QuantWeight(target.spec.scheme, target.spec.in_features, **tensors)
+        return tensors
 
     def write(self, target: Target, weight: QuantWeight) -> None:
         """Keep the result for the target that was last read."""
+        self.write_tensors(target.name, weight.tensors())
+
+    def write_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        """Keep a few tensors as ``name``, under the present key."""
         if self.folder is None:
             return
-        tensors = dict(sorted(weight.tensors().items()))
-        draft = self._path(target).with_suffix(".tmp")
+        tensors = dict(sorted(tensors.items()))
+        draft = self._path(name).with_suffix(".tmp")
         metadata = {"key": digest((self._key, *tensors.values())), **self._metadata}
         try:
             self.folder.mkdir(exist_ok=True)
             draft.unlink(missing_ok=True)
             # save_file writes through a file of a random name, which a kill would leave behind.
             draft.write_bytes(save(tensors, metadata))
-            os.replace(draft, self._path(target))
+            os.replace(draft, self._path(name))
         except (OSError, SafetensorError) as error:
             raise self._unwritable(error) from error

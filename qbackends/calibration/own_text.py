@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import CalibrationError, Error, describe
 from ..integrations import distributed
-from ..methods import rtn
 from ..model.plan import Target
-from ..nn import float_layers
-from ..nn.linear import Linear
 from ..progress import track
-from ..scheme import Scheme
-from ..selection import Selector
 from . import temporary
 from .data.inputs import Inputs
 from .data.sources import MOST_TOKENS, too_many
 
 _TEXTS = 128
 _LENGTH = 256  # a token's cost, and the cache, grow with the length of its text
+
+
+def can_write(model: Any) -> bool:
+    """Whether ``model`` is a causal language model."""
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return bool(generates) and not Inputs(model).has_decoder_input
 
 
 def generate_texts(
@@ -38,8 +39,7 @@ def generate_texts(
     model's BOS token before that, if there is one.
     """
     inputs = Inputs(model)
-    can_write = hasattr(model, "can_generate") and model.can_generate()
-    if not can_write or inputs.has_decoder_input or inputs.vocabulary is None:
+    if not can_write(model) or inputs.vocabulary is None:
         raise CalibrationError(
             f'Calibrating on "self" needs a causal language model, and {type(model).__name__} is '
             "not one. Calibrate on data instead."
@@ -56,32 +56,14 @@ def generate_texts(
         has_bos[::2] = True
         prompts[has_bos, 0] = inputs.bos
     mine = torch.arange(texts, device="cpu")[distributed.rank() % texts :: distributed.count()]
-    widest = max(target.spec.in_features for target in targets)
+    widest = max((target.spec.in_features for target in targets), default=1)
     step = min(64, max(8, (1 << 18) // widest))  # a wider model has a larger cache for each text
-    stand_ins = _stand_ins(targets, device)
-
-    def call(layer: nn.Module, forward: Callable[..., Tensor], x: Tensor) -> Any:
-        return stand_ins[layer](x)
-
     written = []
-    with temporary.intercepted(stand_ins, call):
-        for rows in track(mine.split(step), "Writing calibration text", "batch"):
-            sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], has_bos[rows])
-            written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
+    for rows in track(mine.split(step), "Writing calibration text", "batch"):
+        sampler = _Sampler(draws[rows].to(device), prompts[rows, 1], has_bos[rows])
+        written.append(_generate(model, prompts[rows, :1].to(device), sampler).cpu())
     ids = torch.cat(written)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-
-def _stand_ins(targets: Sequence[Target], device: torch.device) -> dict[nn.Module, Linear]:
-    """Make int8 copies of the layers that are not loaded, since each token needs them all."""
-    selector, layers = Selector.of(None), {}
-    for target in track([t for t in targets if t.module.weight.is_meta], "Reading in int8"):
-        weight = rtn.quantize(target.matrix().to(device), Scheme())
-        bias, dtype = float_layers.bias(target.module), target.spec.dtype
-        layers[target.module] = Linear(
-            weight, bias, backend=selector, dtype=dtype, name=target.name
-        )
-    return layers
 
 
 class _Sampler:

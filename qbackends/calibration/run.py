@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import UsageError, warn
 from ..integrations import distributed
@@ -17,8 +20,9 @@ from ..methods.base import Method
 from ..methods.gptq import GPTQ
 from ..model.plan import Target
 from ..progress import track
+from ..scheme import Scheme
 from ..weight import QuantWeight
-from . import own_text, temporary
+from . import own_text, packed, temporary
 from .data import batches, sources
 from .data.batches import Batch
 from .journal import Journal, digest
@@ -27,10 +31,46 @@ from .sequential import Scheduler
 SAMPLES = 64
 
 
-def calibrate(
+@dataclass(frozen=True)
+class Data:
+    """This process's calibration samples, and where to work on them.
+
+    Attributes:
+        keys: a hash of each process's samples.
+        device: where the caller asked to compute, if anywhere. ``entry`` is where inputs go.
+        folder: where this process keeps the journal, if it keeps one.
+        count: with ``length``, how many samples the caller asked for.
+    """
+
+    samples: list[Batch]
+    keys: list[str]
+    device: torch.device | None
+    entry: torch.device
+    folder: Path | None
+    count: int | None
+    length: int | None
+
+    @contextmanager
+    def running(self, model: nn.Module) -> Iterator[None]:
+        """Put torch and ``model`` in the modes that calibration needs."""
+        with (
+            temporary.undone_on_interrupt(model),
+            temporary.plain_modes(self.entry),
+            temporary.evaluating(model),
+        ):
+            yield
+
+    def journal(self, model: nn.Module, settings: Iterable[object]) -> Journal:
+        """The journal of a run on this data, with these settings and the model's float tensors."""
+        floats = [tensor for tensor in model.parameters() if not tensor.is_meta]
+        key = chain(self.keys, settings, [getattr(model, "config", None)], floats)
+        with distributed.together():
+            return Journal(self.folder, key)
+
+
+def read(
     model: nn.Module,
     targets: Sequence[Target],
-    method: Method,
     data: Any,
     *,
     tokenizer: Any = None,
@@ -38,11 +78,8 @@ def calibrate(
     resume: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     length: int | None = None,
-) -> dict[str, QuantWeight]:
-    """Quantize ``targets`` by ``method``, and return their weights by name. The model is unchanged.
-
-    A target whose weight is on the meta device is read with ``matrix()`` when the data reaches
-    its block, and dropped afterwards. In a process group, every process must make this call.
+) -> Data:
+    """Read calibration data for the layers ``targets``. None gives no samples.
 
     Args:
         data: anything that ``apply`` takes as ``calibration``.
@@ -57,28 +94,46 @@ def calibrate(
     chosen = None if device is None else distributed.usable(device)
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
-    with (
-        temporary.undone_on_interrupt(model),
-        temporary.plain_modes(entry),
-        temporary.evaluating(model),
-    ):
+    folder = None if resume is None or distributed.rank() else Path(resume)
+    empty = Data([], [f"made up {samples} {length}"], chosen, entry, folder, samples, length)
+    if data is None:
+        return empty
+    with empty.running(model):
         if isinstance(data, str) and data == "self":
-            with temporary.moved(model.modules(), chosen):
-                data = own_text.generate_texts(model, targets, entry, samples, length)
-            length = None  # the texts are already cut to fit
+            data, length = _write_texts(model, targets, empty), None  # they are already cut to fit
         with distributed.together():
             found = sources.samples(model, data, tokenizer, length, samples or SAMPLES)
-        found, keys = _share(found)
-        _warn_if_little(sum(distributed.gather(sum(sample.tokens for sample in found))), targets)
-        settings = [*keys, *(f"{target.name} {target.spec.scheme}" for target in targets)]
-        if method.name != GPTQ.name:  # released journals are all GPTQ's, and do not name it
-            settings.append(method.name)
-        floats = [tensor for tensor in model.parameters() if not tensor.is_meta]
-        folder = None if resume is None or distributed.rank() else Path(resume)
-        with distributed.together():
-            journal = Journal(folder, [*settings, getattr(model, "config", None), *floats])
-        scheduler = Scheduler(model, targets, method, journal, chosen)
-        with scheduler.running(batches.join(found), entry) as steps:
+    found, keys = _share(found)
+    return replace(empty, samples=found, keys=keys)
+
+
+def _write_texts(model: nn.Module, targets: Sequence[Target], data: Data) -> dict[str, Tensor]:
+    """Each token needs every layer, so those that are not loaded are packed in int8."""
+    absent = [t for t in targets if t.module.weight.is_meta and own_text.can_write(model)]
+    with (
+        temporary.moved(model.modules(), data.device),
+        packed.standing_in(packed.copy(absent, Scheme(), data.entry)),
+    ):
+        return own_text.generate_texts(model, targets, data.entry, data.count, data.length)
+
+
+def calibrate(
+    model: nn.Module, targets: Sequence[Target], method: Method, data: Any, **options: Any
+) -> dict[str, QuantWeight]:
+    """Quantize ``targets`` by ``method``, and return their weights by name. The model is unchanged.
+
+    ``data`` is what ``read`` gave, or else is read with ``options``. A target whose weight is on
+    the meta device is read with ``matrix()`` when the data reaches its block, and dropped
+    afterwards. In a process group, every process must make this call.
+    """
+    data = data if isinstance(data, Data) else read(model, targets, data, **options)
+    _warn_if_little(sum(distributed.gather(sum(each.tokens for each in data.samples))), targets)
+    settings = [f"{target.name} {target.spec.scheme}" for target in targets]
+    if method.name != GPTQ.name:  # released journals are all GPTQ's, and do not name it
+        settings.append(method.name)
+    with data.running(model):
+        scheduler = Scheduler(model, targets, method, data.journal(model, settings), data.device)
+        with scheduler.running(batches.join(data.samples), data.entry) as steps:
             for _ in track(targets, "Calibrating"):
                 next(steps, None)
         weights = scheduler.weights

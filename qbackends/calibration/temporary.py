@@ -54,6 +54,17 @@ def moved(
     return overridden((table, key, copies[tensor]) for table, key, tensor in originals)
 
 
+def differentiable(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Copy the tensors that were made in inference mode, which autograd refuses to keep."""
+    return overridden(
+        (table, key, tensor.clone())
+        for module in modules
+        for table in (module._parameters, module._buffers)
+        for key, tensor in table.items()
+        if tensor is not None and tensor.is_inference()
+    )
+
+
 def intercepted(
     modules: Iterable[nn.Module], call: Callable[..., Any]
 ) -> AbstractContextManager[None]:

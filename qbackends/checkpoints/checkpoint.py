@@ -136,7 +136,7 @@ class Checkpoint:
         self.given_config = config if hasattr(config, "to_dict") else None
         if config is not None:
             if self.given_config is None:
-                self.config_file = locate_config(config, hub or Hub())
+                self.config_file = locate_config(config, replace(hub or Hub(), revision=None))
             self.config = config.to_dict() if self.given_config else read_json(self.config_file)
             values = self._take_settings() | values
         self.settings = Settings(values, self.note, model_type=self.config.get("model_type"))

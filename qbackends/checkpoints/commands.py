@@ -3,72 +3,155 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import samples
 from ..errors import CheckpointError, UsageError, warn
 from ..formats import Format, LayerInfo, registry
 from ..formats.base import ACTIVATIONS
 from ..formats.shared import BlockFormat, SharedFormat
+from ..integrations import skeleton
 from ..interface import LayerSpec
+from ..model.budget import Budget
 from ..model.plan import float_reason, make_plan
-from ..model.request import parse_head
+from ..model.request import Default, SchemeRequest, parse_head, parse_scheme
+from ..model.size import Scale, info
 from ..scheme import Scheme
 from ..selection import Selector
-from . import restoring
+from ..weight import FLOATS
+from . import restoring, saving_gguf
 from .checkpoint import UNAPPLIED_ADAPTER, Checkpoint
-from .containers import companions
+from .config import check_limits, make_config
+from .containers import Hub, companions, locate_config
 from .containers.atomic import TOKENIZER
+from .containers.jsonfile import read_json
 from .load import assemble
 from .save import save_with
 from .source import Source
 
 _CPU = torch.device("cpu")
+_MOST_TENSORS = 20_000
 
 
-def quantize(
-    checkpoint: Checkpoint,
-    scheme: str | None,
-    format: Format | None,
-    skip: Sequence[str],
-    head: str | None,
-    calibration: str | Path | None,
-    options: dict[str, Any],
-    embedding: str | None = None,
-) -> Any:
-    """The quantized model, planned so that ``format`` can hold it. ``head`` may be "float"."""
+class Job:
+    """What the ``quantize`` command's options ask for, planned so that ``format`` can hold it."""
+
+    def __init__(
+        self,
+        format: Format | None,
+        *,
+        scheme: str | None,
+        size: str | None,
+        skip: Sequence[str],
+        head: str | None,
+        embedding: str | None,
+        calibration: str | Path | None,
+    ) -> None:
+        self.format, self.skip, self.data = format or registry.FALLBACK, skip, calibration
+        default = self.format.default_head
+        self.head = parse_head(head) if head else default and Default(default)
+        self.table: Scheme | str | None = parse_head(embedding, "embedding") if embedding else None
+        self.has_float_tables = bool(embedding) and self.table is None
+        if self.table is not None and isinstance(self.format, SharedFormat):
+            raise UsageError(
+                f"The format '{self.format.name}' keeps embeddings in float. Drop --embedding."
+            )
+        self.scheme: SchemeRequest = parse_scheme(scheme) if scheme else None
+        named = None if size is None else self.format.name
+        self.budget = Budget.of(size, named, self.scheme, self.head, self.table)
+        if self.budget is None:
+            self._choose_defaults()
+
+    def _choose_defaults(self) -> None:
+        wanted = self.scheme or self.format.default_scheme(self.data is not None)
+        schemes: list[Any] = [*wanted.values()] if isinstance(wanted, Mapping) else [wanted]
+        if self.format is registry.ONE_FILE and self.head is not None:
+            schemes.append(self.head)
+            self.table = self.table or Default(str(self.head))  # as in llama.cpp's own files
+        for scheme in dict.fromkeys([*schemes, self.table]):
+            if scheme not in (None, "float"):
+                _check_scheme(self.format, Scheme.parse(scheme))
+        self.scheme = wanted
+
+    def _skip(self, model: nn.Module) -> list[str]:
+        skip = [*self.skip]
+        if self.has_float_tables:
+            skip += [table.name for table in make_plan(model, embedding="int8").tables]
+        if self.budget is None and isinstance(self.format, BlockFormat):
+            names = [target.name for target in make_plan(model, self.scheme, skip, None).targets]
+            skip += self.format.must_skip(names)
+        return skip
+
+    def estimate(self, model: nn.Module, stored: torch.dtype) -> tuple[int, int]:
+        """For a skeleton, the result's bytes (at most, under a budget) and number of weights."""
+        if self.budget is not None:
+            budget = replace(self.budget, dtype=stored)
+            plan = budget.plan(model, self._skip(model))
+            menus, room = budget.menus(plan, _storage())
+            scale = Scale(plan, self.format, stored)
+            return scale.fixed + min(room, sum(max(m.sizes.values()) for m in menus)), scale.weights
+        plan = make_plan(model, self.scheme, self._skip(model), self.head, self.table)
+        if self.format is registry.UNQUANTIZED:
+            count = Scale(plan, registry.FALLBACK, stored).weights
+            return 4 * count, count
+        scale = Scale(plan, self.format, stored)
+        for target in scale.targets:
+            if cause := self.format.layer_refusal(info(target, target.spec.scheme)):
+                raise CheckpointError(
+                    f"The format '{self.format.name}' cannot hold '{target.name}': {cause}."
+                )
+        return scale.total(), scale.weights
+
+    def run(self, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+        """The quantized model. ``options`` go to calibration."""
+        stored, computes = _float_dtype(checkpoint), bool(self.data or self.budget)
+        source = Source(checkpoint, torch.float32 if computes else stored, _CPU)
+        if self.format is registry.ONE_FILE:
+            saving_gguf.check_family(source.model)
+        if self.budget is not None:
+            self.estimate(source.model, stored)  # it refuses too small a size before any reading
+        budget = self.budget and replace(self.budget, dtype=stored)
+        request = self.scheme, self._skip(source.model), self.head, self.data, options, self.table
+        model = assemble(source, _storage(), *request, budget)
+        if self.format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
+            return model.float()
+        return model.to(stored) if computes else model
+
+
+def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torch.dtype]:
+    """A float checkpoint's skeleton and dtype. From the hub, it fetches the config alone."""
+    if os.path.exists(os.path.expanduser(path)):
+        checkpoint = Checkpoint(path, ignore=ignore)
+        stored = _float_dtype(checkpoint)
+        return Source(checkpoint, stored, _CPU).model, stored
+    file = locate_config(path, hub)
+    settings = read_json(file)
+    if "quantization_config" in settings:
+        raise UsageError(f"{path} is already quantized. Start from the float model.")
+    check_limits(settings, file)
+    config = make_config(settings, file)
+    stored = config.dtype if config.dtype in FLOATS else torch.float32
+    return skeleton.build(
+        skeleton.choose_class(config, None), config, stored, _MOST_TENSORS
+    ), stored
+
+
+def _float_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The dtype that holds a checkpoint exactly. It raises for one that cannot be quantized."""
     if checkpoint.format is not None:
         raise UsageError(
             f"{checkpoint.location} is already quantized ({checkpoint.format.name}), and rounding "
             "twice would add error. Start from the float model, or use `qbackends convert`."
         )
     _refuse_adapter(checkpoint)
-    target = format or registry.FALLBACK
-    scheme = scheme or target.default_scheme(calibration is not None)
-    chosen = parse_head(head) if head else target.default_head
-    _check_scheme(target, Scheme.parse(scheme))
-    table = parse_head(embedding, "embedding") if embedding else None
-    if target is registry.ONE_FILE and chosen is not None:
-        _check_scheme(target, Scheme.parse(chosen))
-        table = table if embedding else Scheme.parse(chosen)  # as in llama.cpp's own files
-    if table is not None and isinstance(target, SharedFormat):
-        raise UsageError(f"The format '{target.name}' keeps embeddings in float. Drop --embedding.")
-    if table is not None:
-        _check_scheme(target, table)
-    stored = _exact_dtype(checkpoint)
-    source = Source(checkpoint, torch.float32 if calibration else stored, _CPU)
-    if isinstance(target, BlockFormat):
-        names = [layer.name for layer in make_plan(source.model, scheme, skip, None).targets]
-        skip = [*skip, *target.must_skip(names)]
-    model = assemble(source, _storage(), scheme, skip, chosen, calibration, options, table)
-    if format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
-        return model.float()
-    return model.to(stored) if calibration else model
+    return _exact_dtype(checkpoint)
 
 
 def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:

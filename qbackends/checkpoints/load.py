@@ -15,6 +15,7 @@ from ..integrations import distributed
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
 from ..methods.base import Method
+from ..model.budget import Budget
 from ..model.mark import is_quantized
 from ..model.plan import NEW, Plan, Target, float_reason, make_plan, note_float
 from ..model.quantize import method_for, quantize
@@ -49,13 +50,16 @@ def load(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     embedding: Scheme | str | None = None,
+    size: int | float | str | None = None,
+    save_as: str | None = None,
 ) -> Any:
     """Open a folder, a weights file, a GGUF file or a hub id, and return the model in eval mode.
 
     Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
     stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``,
-    ``skip``, ``tokenizer`` and ``embedding`` mean what they do for ``apply``. With none of them,
-    floats stay floats. A suffix, as in "org/repo:Q4_K_M", picks one of several GGUF models.
+    ``skip``, ``tokenizer``, ``embedding``, ``size`` and ``save_as`` mean what they do for
+    ``apply``. With none of them, floats stay floats. A suffix, as in "org/repo:Q4_K_M", picks one
+    of several GGUF models.
 
     Args:
         dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
@@ -71,13 +75,14 @@ def load(
         cache_dir: where downloads are kept, instead of the hub's own cache.
     """
     selector, device = Selector.of(backend), parse_device(device)
-    dtype = parse_dtype(dtype, device)
+    dtype, budget = parse_dtype(dtype, device), Budget.of(size, save_as, scheme, head, embedding)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     hub = Hub(revision, token, cache_dir)
     checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
-    source = Source(checkpoint, dtype, device, model)
+    with torch.inference_mode(False):
+        source = Source(checkpoint, dtype, device, model)
     options = {"tokenizer": tokenizer}
-    return assemble(source, selector, scheme, skip, head, calibration, options, embedding)
+    return assemble(source, selector, scheme, skip, head, calibration, options, embedding, budget)
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -109,14 +114,17 @@ def assemble(
     calibration: Any = None,
     options: Mapping[str, Any] | None = None,
     embedding: Scheme | str | None = None,
+    budget: Budget | None = None,
 ) -> Any:
     """Fill the skeleton of ``source``, quantizing what is asked. ``options`` go to calibration."""
     model, checkpoint = source.model, source.checkpoint
     method = method_for(calibration)
     with torch.inference_mode(False), torch.no_grad():
         restore(source, selector)
-        plan = _plan(source, scheme, skip, head, embedding, method)
-        quantize(plan, method, selector, calibration, options, read_floats=source.fill)
+        plan = _plan(source, scheme, skip, head, embedding, method, budget)
+        quantize(
+            plan, method, selector, calibration, options, read_floats=source.fill, budget=budget
+        )
     source.close()
     for note in checkpoint.notes:
         warn(f"{checkpoint.location}: {note}", stacklevel=3)
@@ -135,15 +143,17 @@ def _plan(
     head: Scheme | str | None,
     embedding: Scheme | str | None,
     method: Method,
+    budget: Budget | None,
 ) -> Plan:
     """The plan for the layers that are stored in float."""
-    is_float, is_asked = source.checkpoint.format is None, scheme is not None or method.needs_data
+    model, is_float = source.model, source.checkpoint.format is None
+    is_asked = scheme is not None or budget is not None or method.needs_data
     for key in source.match.new:
         note_float(source.match.owner(key), NEW)
-    plan = make_plan(source.model, scheme, skip, head, embedding)
+    plan = budget.plan(model, skip) if budget else make_plan(model, scheme, skip, head, embedding)
     plan.leave_float(lambda target: float_reason(target.module))
     if not is_float:
-        plan.keep_earlier_floats(scheme, head, FLOAT_IN_CHECKPOINT)
+        plan.keep_earlier_floats(budget or scheme, head, FLOAT_IN_CHECKPOINT)
     elif not is_asked:
         plan.keep_earlier_floats(scheme, head, "no scheme was asked for")
     if is_float and not (plan.targets or plan.tables):
@@ -158,7 +168,7 @@ def _plan(
         for target in targets:
             target.spec = replace(target.spec, device=source.device)
         targets[:] = [_Stored(**vars(target), source=source) for target in targets]
-    if not method.needs_data:
+    if not (method.needs_data or budget):
         # The largest go first, while there is room for the copies that packing makes.
         plan.targets.sort(key=lambda target: -target.spec.in_features * target.spec.out_features)
     return plan
@@ -188,6 +198,7 @@ class _Stored(Target):
 
     def take_weight(self, method: Method) -> QuantWeight:
         if self.weight is None:
+            method = self.method or method
             self.source.fill_bias(self.name, self.module)
             self.weight = concatenate(
                 [method.quantize(b, self.spec.scheme) for b in self._blocks()]

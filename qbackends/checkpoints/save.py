@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from ..integrations import diffusers, peft, pretrained_saving, pytorch
 from ..integrations.pretrained import is_pretrained
 from ..model import adopt
 from ..model.plan import REMARK
+from ..model.size import is_wide, narrow_dtype
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
 from ..weight import fits
@@ -243,18 +243,9 @@ def _vllm_remedy(contents: Contents) -> str:
 def _narrowed_floats(
     model: nn.Module, tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """A 16-bit checkpoint is run in float32 on a CPU. Its parameters are stored in 16 bits again.
-
-    The largest float matrix says which dtype that was. A tensor is narrowed only if that is exact.
-    """
-
-    def is_wide(tensor: object) -> bool:
-        return type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and not tensor.is_meta
-
-    matrices = [p for p in model.parameters() if is_wide(p) and p.ndim > 1]
-    largest = max(matrices, key=Tensor.numel, default=None)
-    halves = () if largest is None else (torch.bfloat16, torch.float16)
-    dtype = next((half for half in halves if fits(largest, half)), None)  # type: ignore[arg-type]
+    """A 16-bit checkpoint is run in float32 on a CPU. Its parameters are stored in 16 bits again,
+    where that is exact."""
+    dtype = narrow_dtype(model.parameters())
     for name, tensor in tensors:
         narrows = dtype is not None and is_wide(tensor) and fits(tensor, dtype)
         yield name, tensor.detach().to(dtype) if narrows else tensor

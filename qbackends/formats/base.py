@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, warn
+from ..scheme import Scheme
 from ..weight import FLOATS, QuantWeight
 from .contents import Contents, LayerInfo
 
@@ -30,6 +32,12 @@ Tensors = Mapping[str, Tensor]
 """One layer's tensors, by what follows the layer's name: "qweight", "weight.absmax"."""
 
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+# Offsets, code books and two-level scales would gain little, and decode more slowly.
+_INTEGER_SCHEMES = (
+    *(f"int{bits}-g{size}" for bits in (2, 3, 4, 5, 6) for size in (128, 64, 32)),
+    *("int8", "int8-g64"),
+)
 
 ACTIVATIONS = "It asks for rounded activations, and only its weights are quantized here."
 """The note for a checkpoint that quantizes activations too."""
@@ -169,6 +177,31 @@ class Format:
     def default_scheme(self, calibrated: bool) -> str:
         """The scheme that the ``quantize`` command uses if it is given none."""
         return "int4" if calibrated else "int8"
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        """The tensors of a layer that ``layer_refusal`` accepts."""
+        raise NotImplementedError
+
+    # Size budgets.
+
+    def budget_schemes(self, is_expert: bool) -> Sequence[str]:
+        """The schemes that a budget chooses from, less those that the format refuses."""
+        return _INTEGER_SCHEMES
+
+    def alike(self, name: str, is_expert: bool) -> str:
+        """A key that is the same for layers that must share a scheme.
+
+        Engines stack a block's experts, so those of one projection always do.
+        """
+        return re.sub(r"\d+(?=\.[^.]+$)", "*", name) if is_expert else name
+
+    def float_bytes(self, name: str, dimensions: int, dtype: torch.dtype) -> int:
+        """The most bytes that each element of an unquantized tensor takes."""
+        return dtype.itemsize
+
+    def tie_bytes(self, scheme: Scheme) -> int:
+        """The bytes that stand for an embedding whose table is stored with the head."""
+        return 0
 
 
 def ending_in(stored: Shapes, *suffixes: str) -> list[str]:

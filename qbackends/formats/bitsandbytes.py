@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -182,6 +183,9 @@ class BitsAndBytes(shared.SharedFormat):
 
     def default_scheme(self, calibrated: bool) -> str:
         return "nf4" if calibrated else "int8"
+
+    def budget_schemes(self, is_expert: bool) -> Sequence[str]:
+        return ("nf4", "int8")
 
     def model_refusal(self, contents: Contents) -> str | None:
         cause = shared.no_experts(contents.experts)

@@ -3,7 +3,7 @@ also read its int8, FP8 and FP4 layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -248,6 +248,15 @@ class CompressedTensors(shared.SharedFormat):
 
     def priority(self, contents: Contents) -> int:
         return 40
+
+    def budget_schemes(self, is_expert: bool) -> Sequence[str]:
+        schemes = super().budget_schemes(is_expert)
+        return [f"{scheme}-sym" for scheme in schemes] if is_expert else schemes
+
+    def alike(self, name: str, is_expert: bool) -> str:
+        parent, _, part = name.rpartition(".")
+        fused = next((parts[0] for parts in _FUSED_IN_VLLM if part in parts), part)
+        return "experts" if is_expert else f"{parent}.{fused}"
 
     def model_refusal(self, contents: Contents) -> str | None:
         schemes = {layer.scheme for layer in contents.layers if layer.is_expert}

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..errors import CheckpointError
 from ..scheme import FEATURES, Scheme
 from ..weight import QuantWeight
+from . import groups
 from .base import Format, Settings, Tensors, take
 from .contents import Contents, LayerInfo
 from .ggml_blocks import KEPT, TYPES, BlockType, WidenedType
 
 _NAMES = ", ".join(kind.name.lower() for kind in KEPT if kind.name != "NVFP4")
+_WIDE_MATRICES = (".gate.weight", "wpe.weight")
+"""Routers and position tables, which llama.cpp reads in float32 only."""
 
 
 def mark_of(type_name: str) -> str:
@@ -68,6 +73,21 @@ class Gguf(Format):
 
     def default_scheme(self, calibrated: bool) -> str:
         return "q4_1" if calibrated else "q8_0"
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        kind = type_for(weight.scheme)
+        assert kind is not None
+        return {mark_of(kind.name): kind.encode(groups.restate(weight, kind.scheme))}
+
+    def budget_schemes(self, is_expert: bool) -> Sequence[str]:
+        return (
+            *("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k"),
+            *("iq4_nl", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+        )
+
+    def float_bytes(self, name: str, dimensions: int, dtype: torch.dtype) -> int:
+        is_wide = dimensions == 1 or name.endswith(_WIDE_MATRICES)
+        return 4 if is_wide else min(dtype.itemsize, 4)
 
 
 FORMAT = Gguf()

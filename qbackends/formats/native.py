@@ -8,10 +8,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import CheckpointError, WeightError
 from ..nn import state
-from ..scheme import FEATURES
+from ..scheme import FEATURES, Scheme
 from ..weight import QuantWeight
 from .base import Format, Settings, Shaped, Shapes, Tensors, ending_in, take, take_scales
 from .contents import Contents
@@ -59,6 +60,12 @@ class Native(Format):
             cause = str(error).partition(": ")[2] or str(error)
             lost = "'zeros' is missing: " * ("zero points" in cause and "zeros" not in tensors)
             raise CheckpointError(lost + cause) from None
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        return state.entries(weight)
+
+    def tie_bytes(self, scheme: Scheme) -> int:
+        return int(state.header(scheme, 1, False).nbytes)
 
     def priority(self, contents: Contents) -> int:
         return 1

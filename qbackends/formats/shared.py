@@ -11,10 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from torch import Tensor
-
 from ..scheme import Scheme
-from ..weight import QuantWeight
 from .base import Format, Shapes, ending_in
 from .contents import Contents, LayerInfo, split_block
 
@@ -31,9 +28,8 @@ class SharedFormat(Format):
     repeats_tied_weights = False
     """Whether a tied float weight must be stored under each of its names."""
 
-    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        """The tensors of a layer that ``layer_refusal`` accepts."""
-        raise NotImplementedError
+    def alike(self, name: str, is_expert: bool) -> str:
+        return ""
 
     def common_scheme(self, contents: Contents) -> Scheme | None:
         """The scheme that every layer is restated in, or None if each keeps its own."""

@@ -50,7 +50,7 @@ class QuantConfig(QuantizationConfigMixin):
         *,
         backend: BackendRequest = None,
         skip: str | Iterable[str] = (),
-        head: Scheme | str | None = DEFAULT_HEAD,
+        head: Scheme | str | None = "int8",
         embedding: Scheme | str | None = None,
         quant_method: str = METHOD,
         version: int = state.VERSION,
@@ -195,7 +195,8 @@ class Quantizer(HfQuantizer):
 
     def _plan(self, model: nn.Module) -> Plan:
         config = self.quantization_config
-        return make_plan(model, config.scheme, config.skip, config.head, config.embedding)
+        head = DEFAULT_HEAD if config.head == DEFAULT_HEAD else config.head
+        return make_plan(model, config.scheme, config.skip, head, config.embedding)
 
     def _quantize(self, model: nn.Module) -> None:
         """Install the weights that were rounded as they arrived, and round the others."""

@@ -13,6 +13,7 @@ from ..nn.offload import Offloaded
 from ..scheme import Scheme
 from ..selection import BackendRequest, Selector, layer_name
 from . import adopt
+from .budget import Budget
 from .plan import Target, find_heads, make_plan, module_names
 from .quantize import method_for, quantize
 from .request import DEFAULT_HEAD, SchemeRequest
@@ -30,6 +31,8 @@ def apply(
     head: Scheme | str | None = DEFAULT_HEAD,
     tokenizer: Any = None,
     embedding: Scheme | str | None = None,
+    size: int | float | str | None = None,
+    save_as: str | None = None,
 ) -> M:
     """Quantize the linear layers of ``model`` in place, and return it.
 
@@ -48,6 +51,10 @@ def apply(
             None also dequantizes a head that is already quantized.
         tokenizer: turns calibration text into tokens.
         embedding: the scheme of a token embedding that no head shares. None leaves it as it is.
+        size: instead of a scheme, the most that all the weights may take when saved: bytes,
+            "90MB", "1.2GiB" or "4.5 bits". Each layer's scheme is then chosen by its effect on the
+            output, and so are the head's and the embedding's unless they are given.
+        save_as: with ``size``, the format that the model will be saved in, such as "gguf".
     """
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -55,9 +62,11 @@ def apply(
             "To open a checkpoint, use qbackends.load."
         )
     selector = Selector.of(backend)
-    plan, adopted = make_plan(model, scheme, skip, head, embedding), adopt.targets(model)
+    budget = Budget.of(size, save_as, scheme, head, embedding)
+    plan = budget.plan(model, skip) if budget else make_plan(model, scheme, skip, head, embedding)
+    adopted = adopt.targets(model)
     reason = "it is float in the model that was adopted" if adopted else None
-    plan.keep_earlier_floats(scheme, head, reason)
+    plan.keep_earlier_floats(budget or scheme, head, reason)
     done = _quantized(model)
     plan.float_heads = [target for target in done if _becomes_float(target, head)]
     if backend is not None:
@@ -65,14 +74,15 @@ def apply(
     plan.targets += adopted
     if not (done or plan.targets or plan.tables):
         warn("No layer was quantized. qbackends.report(model) says why each stayed float.")
-    elif kept := _unmet([*done, *adopted], scheme, head, calibration is not None):
+    elif kept := _unmet([*done, *adopted], scheme, head, calibration is not None or bool(budget)):
         warn(
             f"Layers that are already quantized stay as they are ({', '.join(sorted(kept))}), "
             "since rounding twice would add error. To quantize them differently, start again from "
             "the float model."
         )
     options = {"tokenizer": tokenizer}
-    quantize(plan, method_for(calibration), selector, calibration, options, owns_config=False)
+    method = method_for(calibration)
+    quantize(plan, method, selector, calibration, options, owns_config=False, budget=budget)
     return model
 
 

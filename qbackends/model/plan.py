@@ -16,6 +16,7 @@ from ..interface import LayerSpec
 from ..methods import rtn
 from ..methods.base import Method
 from ..nn import float_layers, sharded, slicing
+from ..nn.embedding import Embedding
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
 from ..scheme import Scheme
@@ -56,6 +57,8 @@ class Target:
     """The names of the linear layers that have this same weight, its own among them."""
     weight: QuantWeight | None = None
     """The quantized weight, if it has been made and not yet installed."""
+    method: Method | None = None
+    """A method for this layer alone, which makes the weight if there is none."""
 
     @property
     def name(self) -> str:
@@ -81,6 +84,7 @@ class Target:
     def take_weight(self, method: Method) -> QuantWeight:
         """Hand over ``weight``, or make one by ``method`` if there is none."""
         weight, self.weight = self.weight, None
+        method = self.method or method
         return weight or method.quantize(float_layers.matrix(self.module), self.spec.scheme)
 
     def shard(self) -> tuple[Tensor, Tensor] | None:
@@ -176,7 +180,7 @@ def make_plan(
     """Read ``apply``'s arguments against ``model``, whose weights may be on the meta device."""
     scheme = "int8" if scheme is None else scheme
     request.check(scheme, head, embedding)
-    patterns = _patterns(skip)
+    patterns = patterns_of(skip)
     modules, stand_ins = _with_experts_split(model)
     for pattern in patterns:
         if not any(matches(pattern, name) for names in modules.values() for name in names):
@@ -243,7 +247,7 @@ def make_plan(
         target.sharers.append(target.name)
         plan.targets.append(target)
     if (
-        embedding is not None
+        not (embedding is None or isinstance(embedding, Default))
         and head is None
         and any(id(m._parameters.get("weight")) in tables for m in output_layers)
     ):
@@ -264,6 +268,20 @@ def make_plan(
     return plan
 
 
+def schemes_of(model: nn.Module) -> dict[str, str | None]:
+    """The scheme of each linear layer and quantized table, as a mapping that ``scheme=`` takes."""
+    modules, found = module_names(model), dict[str, str | None]()
+    seen: set[nn.Module] = set(modules)
+    for module, names in modules.items():
+        if float_layers.is_linear(module):
+            found[names[0]] = str(module.scheme) if isinstance(module, Linear) else None
+        elif isinstance(module, Embedding) and module.head not in seen:
+            seen.add(module.head)
+            found[names[0]] = str(module.head.scheme)
+    # A name matches every longer one that contains it, so those must come first.
+    return dict(sorted(found.items(), key=lambda item: -item[0].count(".")))
+
+
 def _spec(module: nn.Module, scheme: Scheme | str, name: str) -> LayerSpec:
     try:
         return float_layers.spec(module, scheme)
@@ -271,7 +289,7 @@ def _spec(module: nn.Module, scheme: Scheme | str, name: str) -> LayerSpec:
         raise UsageError(f"For layer {name!r}: {error}") from None
 
 
-def _patterns(skip: str | Iterable[str] | None) -> list[str]:
+def patterns_of(skip: str | Iterable[str] | None) -> list[str]:
     patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
     if isinstance(patterns, Iterable):
         patterns = list(patterns)

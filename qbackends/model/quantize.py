@@ -6,7 +6,8 @@ files, or already quantized. The loop checks the plan, and then replaces one lay
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -17,12 +18,14 @@ from ..errors import UsageError
 from ..integrations import distributed
 from ..methods.base import Method
 from ..methods.gptq import GPTQ
-from ..methods.rtn import ROUNDING
+from ..methods.rtn import ROUNDING, Rounding
 from ..nn.linear import Linear
 from ..process import complete
 from ..progress import track
 from ..selection import Selector
+from ..weight import QuantWeight
 from . import swap
+from .budget import Budget, as_counted, spend
 from .dequantize import dequantize_layer, is_trainable
 from .mark import mark
 from .plan import Plan, Target, find_heads, module_names, note_float
@@ -42,6 +45,7 @@ def quantize(
     *,
     read_floats: Callable[[Collection[nn.Module]], None] = lambda but: None,
     owns_config: bool = True,
+    budget: Budget | None = None,
 ) -> None:
     """Carry out ``plan`` on its model, in place.
 
@@ -53,14 +57,19 @@ def quantize(
         read_floats: for a skeleton, reads every tensor but the weights of the given modules. It is
             called as late as possible, so that those tensors do not add to the peak of memory.
         owns_config: False if the user made the model's config, which other models may then share.
+        budget: chooses the scheme of each target, in place of the one that it has.
     """
     model, pending = plan.model, [target for target in plan.targets if target.weight is None]
     is_sharded = any(target.shard() is not None for target in plan.targets)
-    if is_sharded and method.needs_data:
+    if is_sharded and (method.needs_data or budget):
         raise UsageError(
-            "A tensor-parallel model cannot be calibrated. Calibrate and save the whole model "
-            "first, then shard it as you load it."
+            "A tensor-parallel model cannot be calibrated or given a size. Quantize and save the "
+            "whole model first, then shard it as you load it."
         )
+    if budget is not None:
+        with _experts_split(plan):
+            read_floats({target.module for target in pending})
+            data = _spend(budget, plan, selector, data, options or {})
     for target in pending:
         target.check(method)
     for target in plan.tables:
@@ -82,6 +91,10 @@ def quantize(
             swap.replace(model, names, original)
         finish(model, owns_config)
 
+    def take(target: Target, method: Method) -> QuantWeight:
+        weight = target.take_weight(method)
+        return as_counted(weight, target.spec.dtype) if target.method else weight
+
     try:
         for names, experts in plan.experts:
             swap.replace(model, names, experts)
@@ -93,10 +106,10 @@ def quantize(
             for target in pending:
                 target.weight = weights.pop(target.name)
         for target in track(plan.targets, "Quantizing"):
-            swap.install(model, target, target.take_weight(method), selectors[target.name])
+            swap.install(model, target, take(target, method), selectors[target.name])
             complete(commit)
         for target in plan.tables:
-            swap.install_table(model, target, target.take_weight(ROUNDING), selectors[target.name])
+            swap.install_table(model, target, take(target, ROUNDING), selectors[target.name])
         for target in plan.moves:
             target.layer._reselect(selectors[target.name])
         for target in plan.float_heads:
@@ -106,6 +119,35 @@ def quantize(
         read_floats(())
     finally:
         complete(clean_up)
+
+
+@contextmanager
+def _experts_split(plan: Plan) -> Iterator[None]:
+    with ExitStack() as undo:
+        for names, experts in plan.experts:
+            undo.callback(swap.replace, plan.model, names, plan.model.get_submodule(names[0]))
+            swap.replace(plan.model, names, experts)
+        yield
+
+
+def _spend(
+    budget: Budget, plan: Plan, selector: Selector, data: Any, options: Mapping[str, Any]
+) -> Any:
+    """Give each target its scheme and its way of rounding. Returns the data, which is read once."""
+    menus, room = budget.menus(plan, selector)
+    schemes = {target.name: list(menu.sizes) for menu in menus for target in menu.targets}
+    if not (targets := [t for t in (*plan.targets, *plan.tables) if t.name in schemes]):
+        return data
+    from ..calibration import pricing, run  # only calibration needs greenlet
+
+    for target in targets:
+        target.check(ROUNDING)
+    data = run.read(plan.model, [t for t in plan.targets if t.name in schemes], data, **options)
+    prices = pricing.price(plan.model, targets, schemes, data)
+    spend(menus, room, {name: price.losses.tolist() for name, price in prices.items()})
+    for target in targets:
+        target.method = Rounding(prices[target.name].costs)
+    return data
 
 
 def finish(model: nn.Module, owns_config: bool = True) -> None:

@@ -51,14 +51,14 @@ class Batch:
         )
 
 
-def join(samples: Iterable[Batch]) -> list[Batch]:
-    """Put sequences of the same length together, up to ``BATCH_TOKENS`` tokens a batch."""
+def join(samples: Iterable[Batch], tokens: int = BATCH_TOKENS) -> list[Batch]:
+    """Put sequences of the same length together, up to ``tokens`` tokens a batch."""
     kinds: dict[object, list[Batch]] = {}
     for index, sample in enumerate(samples):
         kinds.setdefault(str(sample) if sample.joins else index, []).append(sample)
     batches = []
     for kind in kinds.values():
-        step = max(1, BATCH_TOKENS // kind[0].tokens)
+        step = max(1, tokens // kind[0].tokens)
         for first, *rest in (kind[start : start + step] for start in range(0, len(kind), step)):
             args = [_cat(a, [r.args[i] for r in rest]) for i, a in enumerate(first.args)]
             kwargs = {k: _cat(v, [r.kwargs[k] for r in rest]) for k, v in first.kwargs.items()}

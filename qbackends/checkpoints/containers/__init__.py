@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ...errors import CheckpointError, UsageError
@@ -66,6 +65,6 @@ def locate_config(path: str | os.PathLike[str], hub: Hub) -> Path:
         return Path(path) / CONFIG
     match = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
     if match and not match[0].endswith(".json") and not os.path.exists(path):
-        inside, hub = PurePosixPath(match[2].lstrip("/")), replace(hub, revision=None)
+        inside = PurePosixPath(match[2].lstrip("/"))
         return hub.download(match[1], inside, with_weights=False) / CONFIG
     return Path(path)

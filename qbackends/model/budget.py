@@ -1,0 +1,190 @@
+"""A size budget: the schemes that each layer may take, and the choice among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from .. import registry as backends
+from ..errors import UsageError
+from ..formats import Format, registry
+from ..formats.shared import BlockFormat, SharedFormat
+from ..interface import declined
+from ..methods.allocation import Option, allocate
+from ..scheme import Scheme
+from ..selection import Selector, layer_name
+from ..weight import QuantWeight
+from . import size as sizes
+from .plan import Plan, Target, make_plan, patterns_of
+from .request import Default, SchemeRequest
+from .size import Scale, Size, bytes_text
+
+_UNSPENT = 1 / 500
+"""This share of a budget is left over, which in a real model is room for the file's index."""
+
+
+@dataclass(frozen=True)
+class Menu:
+    """Layers that must share a scheme, and their size together in each one that they may take."""
+
+    targets: list[Target]
+    sizes: dict[Scheme, int]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on the size of a model's weights in ``format``.
+
+    ``head`` and ``embedding`` are ``apply``'s. A scheme that is given for one of them is kept.
+    ``dtype`` is what the float tensors will be cast to before the save, if anything.
+    """
+
+    size: Size
+    format: Format
+    head: Scheme | str | None
+    embedding: Scheme | str | None
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def of(
+        cls,
+        size: int | float | str | None,
+        save_as: str | None,
+        scheme: SchemeRequest,
+        head: Scheme | str | None,
+        embedding: Scheme | str | None,
+    ) -> Budget | None:
+        """The budget that a call's arguments ask for, if any."""
+        if size is None:
+            if save_as is not None:
+                raise UsageError("save_as= is the format that size= is counted in. Give a size.")
+            return None
+        if scheme is not None:
+            raise UsageError(
+                "A size chooses each layer's scheme, so give a size or a scheme, not both. "
+                "To adjust the choice, save the plan, edit it, and pass it as the scheme."
+            )
+        format = registry.FALLBACK if save_as is None else registry.writable(save_as)
+        if not format.budget_schemes(is_expert=False):
+            raise UsageError(f"The format '{format.name}' has one size. Choose another format.")
+        return cls(Size.parse(size), format, head, embedding)
+
+    def plan(self, model: nn.Module, skip: str | Iterable[str] | None) -> Plan:
+        """All that ``format`` can hold quantized, in schemes that stand in until ``spend``."""
+        head, embedding, skip = self.head, self.embedding, patterns_of(skip)
+        if not isinstance(self.format, SharedFormat):
+            embedding = embedding or Default("int8")
+        elif embedding is not None:
+            raise UsageError(f"The format '{self.format.name}' keeps embeddings in float.")
+        elif isinstance(head, Default):
+            head = None
+        if isinstance(self.format, BlockFormat):
+            skip += self.format.must_skip([t.name for t in make_plan(model, head=None).targets])
+        plan = make_plan(model, None, skip, head, embedding)
+        if isinstance(self.format, SharedFormat) and any(
+            t.tied or (t.is_head and not self.format.quantizes_head) for t in plan.targets
+        ):
+            raise UsageError(
+                f"The format '{self.format.name}' keeps the head in float. Give it no scheme."
+            )
+        if self.format is registry.ONE_FILE:  # it stores a layer of any other width in float
+            plan.leave_float(
+                lambda t: "GGUF has no type for its width" * bool(t.spec.in_features % 32)
+            )
+        return plan
+
+    def menus(self, plan: Plan, selector: Selector) -> tuple[list[Menu], int]:
+        """The choices, and the bytes to spend on them. It raises if the smallest do not fit."""
+        scale = Scale(plan, self.format, self.dtype)
+        experts = {module for _, stand_in in plan.experts for module in stand_in.modules()}
+        tables = {table.name for table in plan.tables}
+        alike: dict[object, list[Target]] = {}
+        for target in scale.targets:
+            name = target.sharers[0] if target.sharers else target.name
+            key = self.format.alike(name, target.module in experts)
+            alike.setdefault((name,) if target.is_head else key, []).append(target)
+        menus = []
+        for targets in alike.values():
+            first = targets[0]
+            given = self.embedding if first.name in tables else self.head
+            if first.is_head and given is not None and not isinstance(given, Default):
+                schemes = [first.spec.scheme]
+            else:
+                schemes = list(
+                    map(Scheme.parse, self.format.budget_schemes(first.module in experts))
+                )
+            for target in {(t.spec, type(t.module)): t for t in targets}.values():
+                schemes = _runnable(self._held(schemes, target), target, selector)
+            menus.append(
+                Menu(targets, {s: sum(scale.nbytes(t, s) for t in targets) for s in schemes})
+            )
+        limit, least = self.size.nbytes(scale.weights), sum(min(m.sizes.values()) for m in menus)
+        if scale.fixed + least > limit:
+            raise _too_small(limit, scale, least)
+        return menus, max(least, limit - int(limit * _UNSPENT) - scale.fixed)
+
+    def _held(self, schemes: Sequence[Scheme], target: Target) -> list[Scheme]:
+        causes = {
+            scheme: scheme.unsupported(self.format.features)
+            or self.format.layer_refusal(sizes.info(target, scheme))
+            for scheme in schemes
+        }
+        if all(causes.values()):
+            raise UsageError(
+                f"The format '{self.format.name}' cannot hold {layer_name(target.name)}: "
+                f"{causes[schemes[-1]]}. Choose another format, or skip that layer."
+            )
+        return [scheme for scheme, cause in causes.items() if not cause]
+
+
+def spend(menus: Sequence[Menu], room: int, losses: Mapping[str, Sequence[float]]) -> None:
+    """Give each target its scheme. ``losses`` has, by layer, the loss for each on its menu."""
+    options = [
+        [
+            Option(nbytes, sum(losses[target.name][index] for target in menu.targets))
+            for index, nbytes in enumerate(menu.sizes.values())
+        ]
+        for menu in menus
+    ]
+    for menu, index in zip(menus, allocate(options, room), strict=True):
+        for target in menu.targets:
+            target.spec = replace(target.spec, scheme=list(menu.sizes)[index])
+
+
+def as_counted(weight: QuantWeight, dtype: torch.dtype) -> QuantWeight:
+    """``weight`` with scales as narrow as a budget counts them.
+
+    One group that is nearly zero, or huge, would otherwise put all of a layer's in float32.
+    """
+    usual = sizes.sample(weight.scheme, 1, weight.in_features, dtype).tensors()
+    for name in ("scales", "offsets"):
+        values = getattr(weight, name)
+        if values is not None and values.itemsize > usual[name].itemsize:
+            halves = (values.half(), values.bfloat16())
+            nearest = min(halves, key=lambda half: float((half.float() - values).abs().max()))
+            weight = replace(weight, **{name: nearest})
+    return weight
+
+
+def _runnable(schemes: Sequence[Scheme], target: Target, selector: Selector) -> list[Scheme]:
+    """The schemes that the named backends take, or on an accelerator a fast one, if any are."""
+    if not selector.named and target.spec.device.type == "cpu":
+        return list(schemes)
+    able = selector.named or [b for b in backends.automatic() if b.name != "reference"]
+    specs = (replace(target.spec, scheme=scheme) for scheme in schemes)
+    taken = [spec.scheme for spec in specs if any(declined(b, spec) is None for b in able)]
+    return taken or list(schemes)
+
+
+def _too_small(limit: int, scale: Scale, least: int) -> UsageError:
+    smallest = scale.fixed + least
+    text = (
+        f"This model does not fit in {limit:,} bytes. The smallest size that it can have in the "
+        f"format '{scale.format.name}' is {smallest:,} bytes, or {bytes_text(smallest)}"
+    )
+    if 4 * scale.fixed > smallest:
+        text += f", of which {bytes_text(scale.fixed)} is float or already quantized"
+    return UsageError(f"{text}. Raise the size to that or, for good answers, well above it.")
