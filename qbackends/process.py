@@ -1,6 +1,9 @@
-"""Helpers that keep state valid when the process is interrupted, forks, or starts a worker."""
+"""Helpers that keep state valid when the process is interrupted, forks, or starts a worker, and one
+that keeps it small."""
 
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
@@ -49,3 +52,13 @@ def kept_for_worker(tensors: T) -> T:
     if starting is not None:
         vars(starting).setdefault("_qbackends_tensors", []).append(tensors)
     return tensors
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system, where the C library is glibc.
+
+    glibc does not reuse a freed tensor's place for an aligned one of the same size once something
+    small lies beside it. A loop over blocks would otherwise grow as if it freed nothing.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -13,6 +13,7 @@ from ..integrations import placement
 from ..methods import rtn
 from ..model.plan import Target
 from ..nn.linear import Linear
+from ..process import release_memory
 from ..progress import track
 from ..scheme import Scheme
 from ..selection import Selector
@@ -31,6 +32,7 @@ def copy(
         layers[target.module] = Linear(
             weight, bias, backend=selector, dtype=dtype, name=target.name
         )
+        release_memory()
     return layers
 
 

@@ -21,6 +21,7 @@ from ..errors import CalibrationError, Error, describe
 from ..methods.allocation import Sensitivity
 from ..methods.hessian import DAMPING, Hessian
 from ..model.plan import find_heads, module_names
+from ..process import release_memory
 from ..progress import track
 from ..weight import row_blocks
 from . import blocks, temporary
@@ -145,7 +146,11 @@ def measure(
 
 def _recomputed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a block again for its backward pass, so that only one block's activations are held."""
-    call = partial(forward, **kwargs)
+
+    def call(*inputs: Any) -> Any:
+        release_memory()
+        return forward(*inputs, **kwargs)
+
     return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)
 
 

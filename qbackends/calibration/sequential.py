@@ -19,6 +19,7 @@ from ..integrations.pytorch import version
 from ..methods.base import Method, Statistics
 from ..model.plan import Target
 from ..nn import float_layers
+from ..process import release_memory
 from ..weight import QuantWeight
 from . import blocks, passes, statistics, temporary
 from .data.batches import Batch
@@ -114,6 +115,7 @@ class Scheduler:
             if (needed := self.block_of.get(stop, (stop, ""))[0]) is not unit:
                 unit, self._dequantized = needed, None
                 resident.close()
+                release_memory()
                 inside = [self.targets[m] for m in unit.modules() if m in self.targets]
                 resident.enter_context(temporary.moved(unit.modules(), self.device))
                 resident.enter_context(temporary.loaded(inside, entry))

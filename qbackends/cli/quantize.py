@@ -64,7 +64,8 @@ def quantize(
     from ..checkpoints.save import format_for
     from ..formats import registry
     from ..model.size import bytes_text
-    from ..reporting import layers_text, report, saving_text
+    from ..reporting import report
+    from ..reporting.text import layers_text, saving_text, short_schemes
 
     if out is None and not dry_run:
         raise UsageError("Give the folder or .gguf file to write after the model, or --dry-run.")
@@ -107,7 +108,7 @@ def quantize(
             written = commands.save_beside(result, checkpoint, out, named)
             if needs_data:
                 journal.discard(resume)
-            kinds = layers_text([row.scheme for row in report(result).layers])
+            kinds = layers_text(short_schemes(report(result).layers))
             saved = Checkpoint(out)
             print(f"{kinds} Weights on disk: {saving_text(checkpoint.nbytes, saved.nbytes)}.")
             if size is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..errors import UsageError
 from ..integrations.foreign_layers import is_foreign
 from ..integrations.pytorch import is_dtensor
 from ..model.count import count_parameters
-from ..model.plan import REMARK, float_reason
+from ..model.plan import REMARK, float_reason, schemes_of
 from ..nn import float_layers
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
@@ -51,6 +51,8 @@ class Report:
     """The name and the bytes of each float tensor in memory, largest first."""
     next_step: str | None = None
     """A suggestion, with the call that carries it out."""
+    plan: dict[str, str | None] = field(default_factory=dict, compare=False)
+    """Each layer's scheme, as a mapping that JSON can hold and that ``scheme=`` takes."""
 
     def summary(self) -> str:
         """One line: the schemes and backends in use, and the memory saved."""
@@ -108,6 +110,7 @@ def report(model: nn.Module) -> Report:
         None if any(map(is_foreign, modules)) else count_parameters(model),
         _float_tensors(model, inside),
         next_step(model, total),
+        schemes_of(model),
     )
 
 
