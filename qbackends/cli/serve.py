@@ -30,11 +30,13 @@ def serve(
     cache_size: CacheSize = 2048,
 ) -> None:
     """Serve a model to OpenAI clients. The options for answers are defaults for requests."""
+    from ..serve.server import Server, listen, share_one_heap  # a missing extra shows at once
+
+    share_one_heap()
     shared.check()
     check_text(name := name or shared.model, "The model's name")
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise UsageError("The API key must be ASCII, with no spaces, and not empty. Give another.")
-    from ..serve.server import Server, listen  # a missing extra is found before the model loads
 
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]

@@ -1,7 +1,10 @@
-"""Listens on a port, and stops on a signal."""
+"""The server's process: its port, its heap and its signals."""
 
 from __future__ import annotations
 
+import ctypes
+import os
+import platform
 import signal
 import socket
 
@@ -12,6 +15,7 @@ from ..errors import UsageError, describe
 
 IDLE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so none is closed as they reuse it."""
+_M_ARENA_MAX = -8
 
 
 class Server(uvicorn.Server):
@@ -25,6 +29,16 @@ class Server(uvicorn.Server):
         """
         self.should_exit = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def share_one_heap() -> None:
+    """Call it before threads start. glibc would give them up to eight heaps for each core.
+
+    Each heap keeps the scratch memory of the largest step that it has seen, and the decoder's
+    thread comes and goes. So memory would creep up for thousands of requests.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def listen(host: str, port: int) -> socket.socket:

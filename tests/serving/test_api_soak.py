@@ -26,7 +26,8 @@ MALFORMED = [b"{", b"\xff\xfe", b"[1]", b'{"prompt": 5}', b'{"prompt": "a", "fro
 
 @pytest.mark.slow
 def test_soak(chatty, twin, tmp_path):
-    tiny(vocab_size=258).save_pretrained(tmp_path)
+    # The MLP is wide so that a step takes megabytes of scratch, as a real model's does.
+    tiny(vocab_size=258, intermediate_size=4096).save_pretrained(tmp_path)
     chatty.save_pretrained(tmp_path)
     model, dice = qbackends.load(tmp_path, scheme="int4-g32"), random.Random(0)
     alone = Responder(model, chatty)
