@@ -33,6 +33,10 @@ class Shared:
         str | None,
         _loading(help="int8 (a float model's default), int4, nf4..., 'float' or a JSON plan."),
     ] = None
+    size: Annotated[
+        str | None,
+        _loading(help="Choose each layer's scheme to fit this: 90MB, 1.2GiB or '4.5 bits'."),
+    ] = None
     head: Annotated[str | None, _loading(help="The output layer's scheme, or 'float'.")] = None
     embedding: Annotated[
         str | None, _loading(help="The scheme of an embedding that no head shares, or 'float'.")
@@ -85,7 +89,13 @@ class Shared:
 
     def check(self) -> None:
         """Refuse what is wrong before anything is loaded."""
+        from ..model.size import Size
+
         self._scheme()
+        if self.size is not None:
+            Size.parse(self.size)
+            if self.scheme is not None:
+                raise UsageError("--size chooses each layer's scheme. Drop it, or drop --scheme.")
         if self.scheme == "float" and self.calibration is not None:
             raise UsageError("--calibration is for quantizing. Drop it, or drop --scheme float.")
         for name, value in vars(self).items():
@@ -107,10 +117,10 @@ class Shared:
         note(f"Loading {escape(self.model)}")
         reading: dict[str, Any] = {"config": self.config, "ignore": self.ignore or ()}
         checkpoint = Checkpoint(self.model, hub=Hub(self.revision), **reading)
-        if self.scheme is None and checkpoint.format is None:
+        if self.scheme is None and self.size is None and checkpoint.format is None:
             options["scheme"] = "int8" if self.calibration is None else "int4"
         check(tokenizer := self._tokenizer(checkpoint.container))
-        if self.calibration is not None:
+        if self.calibration is not None or self.size is not None:
             options["tokenizer"] = tokenizer
         place = self.model if os.path.exists(self.model) else checkpoint.location
         loaded = qbackends.load(place, **reading, **options)  # the hub has been asked once
@@ -132,6 +142,7 @@ class Shared:
 
         options: dict[str, Any] = {
             "scheme": self._scheme(),
+            "size": self.size,
             "backend": Selector(self.backend or None),
             "dtype": self.dtype,
             "device": self.device,

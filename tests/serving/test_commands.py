@@ -63,7 +63,7 @@ def test_the_options_reach_the_model_and_the_answer(folder):
     assert run("generate", folder, "Hello", *options, "--seed", 5).stdout != once.stdout
 
 
-def test_calibration_and_another_tokenizer(folder, tmp_path_factory):
+def test_calibration_a_size_a_plan_and_another_tokenizer(folder, tmp_path_factory):
     bare = tmp_path_factory.mktemp("bare")
     tiny(vocab_size=258).save_pretrained(bare)
     (bare / "text.txt").write_text("Some text to calibrate on. " * 200)
@@ -73,6 +73,11 @@ def test_calibration_and_another_tokenizer(folder, tmp_path_factory):
     log = run("generate", bare, "Hello", *options).stderr
     assert "in int4" in log
     assert "Prompt: 6 tokens" in log
+    log = run("generate", bare, "Hello", *options, "--size", "4 bits").stderr
+    assert re.search(r"in int[23]", log)
+    (bare / "plan.json").write_text('{"*.down_proj": "int6-g32", "*": "int8"}')
+    log = run("generate", folder, "Hello", "--scheme", bare / "plan.json", *options[-2:]).stderr
+    assert "2 in int6-g32" in log
 
 
 @pytest.mark.parametrize(
@@ -82,6 +87,7 @@ def test_calibration_and_another_tokenizer(folder, tmp_path_factory):
         (["chat", "--context", 10**7], "holds 1000000 tokens"),
         (["chat", "--chat-template", "absent.jinja"], "absent.jinja"),
         (["chat", "--scheme", "float", "--calibration", "self"], "--calibration"),
+        (["serve", "--size", "1MB", "--scheme", "int4"], "drop --scheme"),
         (["generate", "a" * 99, "--context", 50], "room for 49"),
         (["generate", "a", "--no-chat", "--system", "b"], "--no-chat"),
         (["serve", "--api-key", ""], "API key"),
