@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,11 +36,18 @@ def copy(
     return layers
 
 
-def standing_in(layers: Mapping[nn.Module, Linear]) -> AbstractContextManager[None]:
-    """Have the model run ``layers`` in place of its own."""
+@contextmanager
+def standing_in(layers: Mapping[nn.Module, Linear]) -> Iterator[None]:
+    """Have the model run ``layers`` in place of its own, and read their weights as Mamba does."""
 
     def call(layer: nn.Module, _: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
         x: Any = blocks.first_tensor((args, kwargs))
         return layers[layer](x.to(layers[layer].spec.device))
 
-    return temporary.intercepted(layers, call)
+    weights = [
+        (module._parameters, "weight", layer.weight)
+        for module, layer in layers.items()
+        if isinstance(module, nn.Linear)
+    ]
+    with temporary.overridden(weights), temporary.intercepted(layers, call):
+        yield

@@ -42,23 +42,23 @@ def price(
     schemes: Mapping[str, Sequence[Scheme]],
     data: Data,
 ) -> dict[str, Prices]:
-    """The prices of ``targets``, by name. With no samples in ``data``, it makes some up.
+    """The prices of ``targets``, by name. If the caller gave no data, it makes some up.
 
     They are kept in the journal, where a run for any other size finds them too.
     """
     settings = [f"{target.name} {list(map(str, schemes[target.name]))}" for target in targets]
+    settings += [] if data.keys else [f"made up {data.count} {data.length}"]
     journal = data.journal(model, chain(settings, (target.matrix() for target in targets)))
     found = distributed.from_first(lambda: journal.read_tensors("prices"))
     if found is None:
         with data.running(model), distributed.together():
-            measured = _measure(model, targets, data)
-            prices = list(_prices(targets, schemes, measured))
-        found = {
-            "losses": torch.cat([price.losses for price in prices]),
-            "costs": torch.cat([price.costs for price in prices]),
-        }
-        ranks = distributed.gather(found)
-        found = {key: torch.stack([each[key] for each in ranks]).mean(0) for key in found}
+            if measured := _measure(model, targets, data):
+                prices = list(_prices(targets, schemes, measured))
+                found = {
+                    key: torch.cat([getattr(p, key) for p in prices]) for key in Prices._fields
+                }
+        ranks = list(filter(None, distributed.gather(found)))
+        found = {key: torch.stack([each[key] for each in ranks]).mean(0) for key in Prices._fields}
         with distributed.together():
             journal.write_tensors("prices", found)
     losses = found["losses"].split([len(schemes[target.name]) for target in targets])
@@ -67,7 +67,10 @@ def price(
 
 
 def _measure(model: nn.Module, targets: Sequence[Target], data: Data) -> list[list[Sensitivity]]:
-    """Each target's sensitivities: as a layer, and as each table that has its weight."""
+    """Each target's sensitivities: as a layer, and as each table that has its weight.
+
+    A process whose share of the data is empty gives an empty list.
+    """
     layers = [target for target in targets if not isinstance(target.module, nn.Embedding)]
     tables = {t.name: [model.get_submodule(names[0]) for names in t.tied] for t in targets}
     # A head that is tied to a table is in memory anyway.
@@ -78,13 +81,18 @@ def _measure(model: nn.Module, targets: Sequence[Target], data: Data) -> list[li
         temporary.differentiable(floats),
         packed.standing_in(copy),
     ):
+        samples = _few(data.samples) if data.keys else _own(model, layers, data)
+        if not samples:
+            return []
+        # A classifier with no pad token takes one sequence at a time.
+        joins = own_text.can_write(model) or Inputs(model).pad is not None
         found = sensitivity.measure(
             model,
             [target.module for target in layers],
             list(chain(*tables.values())),
-            batches.join(_few(data.samples) or _own(model, layers, data), _BATCH_TOKENS),
+            batches.join(samples, _BATCH_TOKENS if joins else 1),
             data.entry,
-            for_gptq=bool(data.samples),
+            for_gptq=bool(data.keys),
         )
     users = (dict.fromkeys([target.module, *tables[target.name]]) for target in targets)
     return [[found[module] for module in modules if module in found] for modules in users]
@@ -134,7 +142,8 @@ def _prices(
         more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
         warn(
             f"The output did not depend on {', '.join(map(repr, unseen[:3]))}{more} for this data, "
-            "so they get the width of a typical layer. Calibrate on more varied data to reach them."
+            "so they get the width of a typical layer. If they matter in use, calibrate on data "
+            "that reaches them, with gradients left on in the model's forward."
         )
     for index, target in enumerate(targets):
         if index not in prices:

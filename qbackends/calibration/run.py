@@ -36,7 +36,7 @@ class Data:
     """This process's calibration samples, and where to work on them.
 
     Attributes:
-        keys: a hash of each process's samples.
+        keys: a hash of each process's samples. It is empty if the caller gave no data.
         device: where the caller asked to compute, if anywhere. ``entry`` is where inputs go.
         folder: where this process keeps the journal, if it keeps one.
         count: with ``length``, how many samples the caller asked for.
@@ -95,7 +95,7 @@ def read(
     entry = chosen or next((p.device for p in model.parameters() if not p.is_meta), None)
     entry = entry or torch.device("cpu")
     folder = None if resume is None or distributed.rank() else Path(resume)
-    empty = Data([], [f"made up {samples} {length}"], chosen, entry, folder, samples, length)
+    empty = Data([], [], chosen, entry, folder, samples, length)
     if data is None:
         return empty
     with empty.running(model):

@@ -118,6 +118,9 @@ def measure(
 
     def call_table(table: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         y, ids = forward(*args, **kwargs), (*args, *kwargs.values())[0]
+        is_lookup = isinstance(ids, Tensor) and ids.shape == y.shape[:-1] and ids.numel()
+        if not is_lookup or ids.is_floating_point() or int(ids.max()) >= table.num_embeddings:
+            return y  # a subclass that works out its own rows, such as positions
         rows = table.weight.detach()[ids.to(table.weight.device)]
         gain = y.detach().float().norm() / rows.float().norm()  # some families scale their rows
         record = partial(sums[table].add_table, table, gain.nan_to_num(1))

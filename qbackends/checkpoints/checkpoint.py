@@ -171,6 +171,11 @@ class Checkpoint:
         """The size of its weights files."""
         return sum(file.stat().st_size for file in {entry.file for entry in self.entries.values()})
 
+    @property
+    def tensor_bytes(self) -> int:
+        """The size of its tensors, without the files' indexes or a GGUF file's tokenizer."""
+        return sum(entry.nbytes for entry in self.entries.values())
+
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)

@@ -21,12 +21,12 @@ from ..integrations import skeleton
 from ..interface import LayerSpec
 from ..model.budget import Budget
 from ..model.plan import float_reason, make_plan
-from ..model.request import Default, SchemeRequest, parse_head, parse_scheme
-from ..model.size import Scale, info
+from ..model.request import FLOAT, Default, SchemeRequest, parse_head, parse_scheme
+from ..model.size import SavedSize, check_format
 from ..scheme import Scheme
 from ..selection import Selector
 from ..weight import FLOATS
-from . import restoring, saving_gguf
+from . import restoring
 from .checkpoint import UNAPPLIED_ADAPTER, Checkpoint
 from .config import check_limits, make_config
 from .containers import Hub, companions, locate_config
@@ -55,11 +55,9 @@ class Job:
         calibration: str | Path | None,
     ) -> None:
         self.format, self.skip, self.data = format or registry.FALLBACK, skip, calibration
-        default = self.format.default_head
-        self.head = parse_head(head) if head else default and Default(default)
-        self.table: Scheme | str | None = parse_head(embedding, "embedding") if embedding else None
-        self.has_float_tables = bool(embedding) and self.table is None
-        if self.table is not None and isinstance(self.format, SharedFormat):
+        self.head = parse_head(head) if head else Default(self.format.default_head or FLOAT)
+        self.table = (parse_head(embedding, "embedding") or FLOAT) if embedding else None
+        if self.table not in (None, FLOAT) and isinstance(self.format, SharedFormat):
             raise UsageError(
                 f"The format '{self.format.name}' keeps embeddings in float. Drop --embedding."
             )
@@ -76,18 +74,15 @@ class Job:
             schemes.append(self.head)
             self.table = self.table or Default(str(self.head))  # as in llama.cpp's own files
         for scheme in dict.fromkeys([*schemes, self.table]):
-            if scheme not in (None, "float"):
+            if scheme not in (None, FLOAT):
                 _check_scheme(self.format, Scheme.parse(scheme))
         self.scheme = wanted
 
     def _skip(self, model: nn.Module) -> list[str]:
-        skip = [*self.skip]
-        if self.has_float_tables:
-            skip += [table.name for table in make_plan(model, embedding="int8").tables]
-        if self.budget is None and isinstance(self.format, BlockFormat):
-            names = [target.name for target in make_plan(model, self.scheme, skip, None).targets]
-            skip += self.format.must_skip(names)
-        return skip
+        if self.budget is not None or not isinstance(self.format, BlockFormat):
+            return [*self.skip]
+        names = [target.name for target in make_plan(model, self.scheme, self.skip, None).targets]
+        return [*self.skip, *self.format.must_skip(names)]
 
     def estimate(self, model: nn.Module, stored: torch.dtype) -> tuple[int, int]:
         """For a skeleton, the result's bytes (at most, under a budget) and number of weights."""
@@ -95,29 +90,26 @@ class Job:
             budget = replace(self.budget, dtype=stored)
             plan = budget.plan(model, self._skip(model))
             menus, room = budget.menus(plan, _storage())
-            scale = Scale(plan, self.format, stored)
-            return scale.fixed + min(room, sum(max(m.sizes.values()) for m in menus)), scale.weights
+            saved = SavedSize(plan, self.format, stored)
+            return saved.fixed + min(room, sum(max(m.sizes.values()) for m in menus)), saved.weights
         plan = make_plan(model, self.scheme, self._skip(model), self.head, self.table)
         if self.format is registry.UNQUANTIZED:
-            count = Scale(plan, registry.FALLBACK, stored).weights
+            count = SavedSize(plan, registry.FALLBACK, stored).weights
             return 4 * count, count
-        scale = Scale(plan, self.format, stored)
-        for target in scale.targets:
-            if cause := self.format.layer_refusal(info(target, target.spec.scheme)):
-                raise CheckpointError(
-                    f"The format '{self.format.name}' cannot hold '{target.name}': {cause}."
-                )
-        return scale.total(), scale.weights
+        saved = SavedSize(plan, self.format, stored)
+        check_format(plan, self.format)
+        return saved.total(), saved.weights
 
     def run(self, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
         """The quantized model. ``options`` go to calibration."""
         stored, computes = _float_dtype(checkpoint), bool(self.data or self.budget)
         source = Source(checkpoint, torch.float32 if computes else stored, _CPU)
-        if self.format is registry.ONE_FILE:
-            saving_gguf.check_family(source.model)
-        if self.budget is not None:
-            self.estimate(source.model, stored)  # it refuses too small a size before any reading
-        budget = self.budget and replace(self.budget, dtype=stored)
+        if self.budget or isinstance(self.scheme, Mapping) or self.format is registry.ONE_FILE:
+            self.estimate(
+                source.model, checkpoint.float_dtypes()[0]
+            )  # it refuses before any reading
+        # `save` narrows what it can of a float32 model, and so the budget must see the values.
+        budget = self.budget and replace(self.budget, dtype=stored if stored.itemsize < 4 else None)
         request = self.scheme, self._skip(source.model), self.head, self.data, options, self.table
         model = assemble(source, _storage(), *request, budget)
         if self.format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
@@ -130,7 +122,7 @@ def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torc
     if os.path.exists(os.path.expanduser(path)):
         checkpoint = Checkpoint(path, ignore=ignore)
         stored = _float_dtype(checkpoint)
-        return Source(checkpoint, stored, _CPU).model, stored
+        return Source(checkpoint, stored, _CPU).model, checkpoint.float_dtypes()[0]
     file = locate_config(path, hub)
     settings = read_json(file)
     if "quantization_config" in settings:

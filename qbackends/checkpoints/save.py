@@ -17,7 +17,7 @@ from ..formats.registry import FALLBACK, ONE_FILE, UNQUANTIZED
 from ..formats.shared import SharedFormat
 from ..integrations import diffusers, peft, pretrained_saving, pytorch
 from ..integrations.pretrained import is_pretrained
-from ..model import adopt
+from ..model import adopt, budget
 from ..model.plan import REMARK
 from ..model.size import is_wide, narrow_dtype
 from ..nn.embedding import Embedding
@@ -52,6 +52,7 @@ def save(
             they cannot hold; "qbackends", which holds any; or "float", an ordinary checkpoint of
             the dequantized weights in the model's dtype. None takes a shared quantized format if
             it can. A file that vLLM would refuse gets a warning, unless "qbackends" was named.
+            For a model that was given a size, None is the format that the size was counted in.
             "gguf" writes one file for llama.cpp, and a ``path`` that ends in ".gguf" implies it.
         tokenizer: a tokenizer or processor, to save beside the model, in place of an older one.
             A save to or from a GGUF file gets the one that the model came with by default.
@@ -78,7 +79,28 @@ def save_with(
     tokenizer: Any = None,
 ) -> str:
     """``save``, with a function that puts more files in the new folder."""
-    model, folder = pytorch.uncompiled(model), path.expanduser()
+    model, path = pytorch.uncompiled(model), path.expanduser()
+    counted, limit = budget.noted(model) or (None, None)
+    written = _save(model, path, named or counted, add_files, tokenizer)
+    if counted is not None and limit is not None and written != UNQUANTIZED.name:
+        place = saving_gguf.file_for(path) if written == ONE_FILE.name else path
+        if (nbytes := Checkpoint(place).tensor_bytes) > limit:
+            warn(
+                f"The tensors in {place} take {nbytes:,} bytes, for a size of {limit:,}. "
+                f"That was counted in the format '{counted.name}', and in the dtype that the model "
+                "had then. For another format, quantize the float model with save_as=.",
+                stacklevel=3,
+            )
+    return written
+
+
+def _save(
+    model: nn.Module,
+    folder: Path,
+    named: Format | None,
+    add_files: Callable[[Path], object] | None,
+    tokenizer: Any,
+) -> str:
     if tokenizer is None and named is not ONE_FILE and (source := origin_file(model)):
         try:  # there are no files that the user could copy
             tokenizer = source.tokenizer()
@@ -214,7 +236,7 @@ def _refuse_or_warn(model: nn.Module, folder: Path, error: CheckpointError) -> N
     warn(
         f"{text} {remedy} and save again; or open {folder} with qbackends.load(..., model=), "
         "given a float model that has been changed in the same way.",
-        stacklevel=5,
+        stacklevel=6,
     )
 
 
@@ -223,7 +245,7 @@ def _warn_for_vllm(contents: Contents, format: Format, folder: Path) -> None:
         warn(
             f"vLLM will not open {folder}, which is in the format '{format.name}': {cause}. "
             + _vllm_remedy(contents),
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -56,17 +56,6 @@ def file_for(path: Path) -> Path:
     return path if is_gguf(path) else path / "model.gguf"
 
 
-def check_family(model: Any) -> None:
-    """Refuse now a model whose settings ``save`` would refuse after all the work."""
-    try:
-        settings.from_config(model.config)
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"The format 'gguf' cannot hold this model: {str(error).rstrip('.')}. "
-            "The format 'qbackends' holds any model exactly."
-        ) from None
-
-
 def save(model: Any, file: Path, tokenizer: Any) -> None:
     """Raises a bare cause if GGUF cannot hold the model. Its layers have been accepted already."""
     if not is_pretrained(model) or model.get_output_embeddings() is None:

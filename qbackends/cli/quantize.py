@@ -62,7 +62,6 @@ def quantize(
     from ..checkpoints.checkpoint import Checkpoint
     from ..checkpoints.containers.hub import Hub
     from ..checkpoints.save import format_for
-    from ..formats import registry
     from ..model.size import bytes_text
     from ..reporting import report
     from ..reporting.text import layers_text, saving_text, short_schemes
@@ -85,7 +84,8 @@ def quantize(
     if dry_run:
         nbytes, weights = job.estimate(*commands.outline(model, Hub(revision), ignore or ()))
         print(
-            f"{'At most ' * (size is not None)}{bytes_text(nbytes)} ({nbytes:,} bytes): "
+            f"{'At most ' * (size is not None)}{bytes_text(nbytes)} ({nbytes:,} bytes) in the "
+            f"format {job.format.name}: "
             f"{8 * nbytes / weights:.2f} bits for each of {weights:,} weights."
         )
         return
@@ -103,8 +103,6 @@ def quantize(
         options = {"device": where, "resume": resume, "samples": samples, "length": length}
         result = job.run(checkpoint, options)
         if rank == 0:
-            # The size was counted in our format, and another might take more.
-            named = named or (registry.FALLBACK if size else None)
             written = commands.save_beside(result, checkpoint, out, named)
             if needs_data:
                 journal.discard(resume)
@@ -112,7 +110,7 @@ def quantize(
             saved = Checkpoint(out)
             print(f"{kinds} Weights on disk: {saving_text(checkpoint.nbytes, saved.nbytes)}.")
             if size is not None:
-                nbytes = sum(entry.nbytes for entry in saved.entries.values())
+                nbytes = saved.tensor_bytes
                 print(escape(f"The tensors take {bytes_text(nbytes)}, for a budget of {size}."))
             print(escape(f"Wrote {out} in the format {written}."))
             if save_plan is not None:

@@ -108,6 +108,8 @@ class Format:
     """The file in which its readers expect a second copy of the ``quantization_config``."""
     default_head: str | None = "int8"
     """The scheme that the ``quantize`` command gives the head. None leaves it float."""
+    spare_bytes = 0
+    """The most that a layer takes beyond what a few of its rows, multiplied up, would."""
 
     # Reading.
 
@@ -160,6 +162,10 @@ class Format:
 
     def refusal(self, contents: Contents) -> str | None:
         """Why it cannot hold a model exactly, or None. ``save`` asks before it writes anything."""
+        return None
+
+    def family_refusal(self, model_type: object) -> str | None:
+        """Why it can hold no model of this ``model_type``, or None."""
         return None
 
     def layer_refusal(self, layer: LayerInfo) -> str | None:

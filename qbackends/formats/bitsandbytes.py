@@ -170,6 +170,7 @@ class BitsAndBytes(shared.SharedFormat):
     name = "bitsandbytes"
     marks = _INT8 + _4BIT
     shares = ("weight",)
+    spare_bytes = 8  # it stores the shape as text
     decode = staticmethod(decode)
     encode = staticmethod(encode)
 

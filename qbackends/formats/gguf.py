@@ -16,6 +16,19 @@ from .base import Format, Settings, Tensors, take
 from .contents import Contents, LayerInfo
 from .ggml_blocks import KEPT, TYPES, BlockType, WidenedType
 
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "gemma2": "gemma2",
+    "gemma3_text": "gemma3",
+    "phi3": "phi3",
+    "gpt2": "gpt2",
+}
+"""GGUF's name for each of transformers' model types."""
 _NAMES = ", ".join(kind.name.lower() for kind in KEPT if kind.name != "NVFP4")
 _WIDE_MATRICES = (".gate.weight", "wpe.weight")
 """Routers and position tables, which llama.cpp reads in float32 only."""
@@ -53,6 +66,10 @@ class Gguf(Format):
     def remark(self, tensors: Tensors) -> str | None:
         kind = TYPES[next(iter(tensors)).removeprefix(mark_of(""))]
         return f"widened exactly from {kind.name}" if isinstance(kind, WidenedType) else None
+
+    def family_refusal(self, model_type: object) -> str | None:
+        known = ", ".join(ARCHITECTURES)
+        return None if model_type in ARCHITECTURES else f"we write {known}, not {model_type!r}"
 
     def refusal(self, contents: Contents) -> str | None:
         for layer in contents.layers:

@@ -50,7 +50,7 @@ class QuantConfig(QuantizationConfigMixin):
         *,
         backend: BackendRequest = None,
         skip: str | Iterable[str] = (),
-        head: Scheme | str | None = "int8",
+        head: Scheme | str | None = DEFAULT_HEAD,
         embedding: Scheme | str | None = None,
         quant_method: str = METHOD,
         version: int = state.VERSION,
@@ -195,8 +195,7 @@ class Quantizer(HfQuantizer):
 
     def _plan(self, model: nn.Module) -> Plan:
         config = self.quantization_config
-        head = DEFAULT_HEAD if config.head == DEFAULT_HEAD else config.head
-        return make_plan(model, config.scheme, config.skip, head, config.embedding)
+        return make_plan(model, config.scheme, config.skip, config.head, config.embedding)
 
     def _quantize(self, model: nn.Module) -> None:
         """Install the weights that were rounded as they arrived, and round the others."""

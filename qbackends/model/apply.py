@@ -50,7 +50,8 @@ def apply(
         head: the scheme of the output layer and of an embedding tied to it, or None for float.
             None also dequantizes a head that is already quantized.
         tokenizer: turns calibration text into tokens.
-        embedding: the scheme of a token embedding that no head shares. None leaves it as it is.
+        embedding: the scheme of a token embedding that no head shares. None leaves it as it is,
+            unless there is a size; "float" always does.
         size: instead of a scheme, the most that all the weights may take when saved: bytes,
             "90MB", "1.2GiB" or "4.5 bits". Each layer's scheme is then chosen by its effect on the
             output, and so are the head's and the embedding's unless they are given.

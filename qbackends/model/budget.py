@@ -18,10 +18,12 @@ from ..scheme import Scheme
 from ..selection import Selector, layer_name
 from ..weight import QuantWeight
 from . import size as sizes
-from .plan import Plan, Target, make_plan, patterns_of
-from .request import Default, SchemeRequest
-from .size import Scale, Size, bytes_text
+from .count import count_parameters
+from .plan import Plan, Target, make_plan, patterns_of, schemes_of
+from .request import FLOAT, Default, SchemeRequest
+from .size import SavedSize, Size, bytes_text
 
+_NOTE = "_qbackends_budget"
 _UNSPENT = 1 / 500
 """This share of a budget is left over, which in a real model is room for the file's index."""
 
@@ -32,6 +34,10 @@ class Menu:
 
     targets: list[Target]
     sizes: dict[Scheme, int]
+
+    def choose(self, scheme: Scheme) -> None:
+        for target in self.targets:
+            target.spec = replace(target.spec, scheme=scheme)
 
 
 @dataclass(frozen=True)
@@ -77,18 +83,17 @@ class Budget:
         head, embedding, skip = self.head, self.embedding, patterns_of(skip)
         if not isinstance(self.format, SharedFormat):
             embedding = embedding or Default("int8")
-        elif embedding is not None:
+        elif embedding not in (None, FLOAT):
             raise UsageError(f"The format '{self.format.name}' keeps embeddings in float.")
         elif isinstance(head, Default):
             head = None
         if isinstance(self.format, BlockFormat):
             skip += self.format.must_skip([t.name for t in make_plan(model, head=None).targets])
         plan = make_plan(model, None, skip, head, embedding)
-        if isinstance(self.format, SharedFormat) and any(
-            t.tied or (t.is_head and not self.format.quantizes_head) for t in plan.targets
-        ):
+        if self.embedding is not None and not plan.tables and any(t.tied for t in plan.targets):
             raise UsageError(
-                f"The format '{self.format.name}' keeps the head in float. Give it no scheme."
+                "This model's embedding is tied to its head, and shares the head's scheme. "
+                "Give that as the head (head=, or --head), not as the embedding."
             )
         if self.format is registry.ONE_FILE:  # it stores a layer of any other width in float
             plan.leave_float(
@@ -97,12 +102,18 @@ class Budget:
         return plan
 
     def menus(self, plan: Plan, selector: Selector) -> tuple[list[Menu], int]:
-        """The choices, and the bytes to spend on them. It raises if the smallest do not fit."""
-        scale = Scale(plan, self.format, self.dtype)
-        experts = {module for _, stand_in in plan.experts for module in stand_in.modules()}
+        """The choices, and the bytes to spend on them. It gives each target its smallest, and
+        raises if those do not fit."""
+        if plan.float_heads:
+            raise UsageError(
+                "head=None would dequantize a head that an earlier call has quantized. To fit a "
+                "size with a float head, start again from the float model."
+            )
+        saved = SavedSize(plan, self.format, self.dtype)
+        experts = plan.expert_layers()
         tables = {table.name for table in plan.tables}
         alike: dict[object, list[Target]] = {}
-        for target in scale.targets:
+        for target in saved.targets:
             name = target.sharers[0] if target.sharers else target.name
             key = self.format.alike(name, target.module in experts)
             alike.setdefault((name,) if target.is_head else key, []).append(target)
@@ -110,7 +121,7 @@ class Budget:
         for targets in alike.values():
             first = targets[0]
             given = self.embedding if first.name in tables else self.head
-            if first.is_head and given is not None and not isinstance(given, Default):
+            if first.is_head and given not in (None, FLOAT) and not isinstance(given, Default):
                 schemes = [first.spec.scheme]
             else:
                 schemes = list(
@@ -119,12 +130,20 @@ class Budget:
             for target in {(t.spec, type(t.module)): t for t in targets}.values():
                 schemes = _runnable(self._held(schemes, target), target, selector)
             menus.append(
-                Menu(targets, {s: sum(scale.nbytes(t, s) for t in targets) for s in schemes})
+                Menu(targets, {s: sum(saved.nbytes(t, s) for t in targets) for s in schemes})
             )
-        limit, least = self.size.nbytes(scale.weights), sum(min(m.sizes.values()) for m in menus)
-        if scale.fixed + least > limit:
-            raise _too_small(limit, scale, least)
-        return menus, max(least, limit - int(limit * _UNSPENT) - scale.fixed)
+        limit, least = self.size.nbytes(saved.weights), sum(min(m.sizes.values()) for m in menus)
+        if saved.fixed + least > limit:
+            raise _too_small(limit, saved, least)
+        for menu in menus:
+            menu.choose(min(menu.sizes, key=menu.sizes.__getitem__))
+        sizes.check_format(plan, self.format)
+        return menus, max(least, limit - int(limit * _UNSPENT) - saved.fixed)
+
+    def note(self, model: nn.Module) -> None:
+        """Leave a note on the finished model, for ``noted``."""
+        limit = self.size.nbytes(count_parameters(model))
+        vars(model)[_NOTE] = self.format.name, limit, schemes_of(model)
 
     def _held(self, schemes: Sequence[Scheme], target: Target) -> list[Scheme]:
         causes = {
@@ -135,9 +154,15 @@ class Budget:
         if all(causes.values()):
             raise UsageError(
                 f"The format '{self.format.name}' cannot hold {layer_name(target.name)}: "
-                f"{causes[schemes[-1]]}. Choose another format, or skip that layer."
+                f"{causes[schemes[len(schemes) // 2]]}. Choose another format, or skip that layer."
             )
         return [scheme for scheme, cause in causes.items() if not cause]
+
+
+def noted(model: nn.Module) -> tuple[Format, int] | None:
+    """The format and the bytes that a model was fitted to, while its schemes are still those."""
+    format, limit, schemes = vars(model).get(_NOTE, (None, 0, None))
+    return (registry.writable(format), limit) if schemes and schemes == schemes_of(model) else None
 
 
 def spend(menus: Sequence[Menu], room: int, losses: Mapping[str, Sequence[float]]) -> None:
@@ -150,8 +175,7 @@ def spend(menus: Sequence[Menu], room: int, losses: Mapping[str, Sequence[float]
         for menu in menus
     ]
     for menu, index in zip(menus, allocate(options, room), strict=True):
-        for target in menu.targets:
-            target.spec = replace(target.spec, scheme=list(menu.sizes)[index])
+        menu.choose(list(menu.sizes)[index])
 
 
 def as_counted(weight: QuantWeight, dtype: torch.dtype) -> QuantWeight:
@@ -179,12 +203,12 @@ def _runnable(schemes: Sequence[Scheme], target: Target, selector: Selector) -> 
     return taken or list(schemes)
 
 
-def _too_small(limit: int, scale: Scale, least: int) -> UsageError:
-    smallest = scale.fixed + least
+def _too_small(limit: int, saved: SavedSize, least: int) -> UsageError:
+    smallest = saved.fixed + least
     text = (
         f"This model does not fit in {limit:,} bytes. The smallest size that it can have in the "
-        f"format '{scale.format.name}' is {smallest:,} bytes, or {bytes_text(smallest)}"
+        f"format '{saved.format.name}' is {smallest:,} bytes, or {bytes_text(smallest)}"
     )
-    if 4 * scale.fixed > smallest:
-        text += f", of which {bytes_text(scale.fixed)} is float or already quantized"
+    if 4 * saved.fixed > smallest:
+        text += f", of which {bytes_text(saved.fixed)} is float or already quantized"
     return UsageError(f"{text}. Raise the size to that or, for good answers, well above it.")

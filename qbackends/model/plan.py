@@ -23,7 +23,7 @@ from ..scheme import Scheme
 from ..selection import layer_name
 from ..weight import QuantWeight
 from . import request
-from .request import DEFAULT_HEAD, Default, Rules, SchemeRequest, matches
+from .request import DEFAULT_HEAD, FLOAT, Default, Rules, SchemeRequest, matches
 
 FLOAT_REASON = "_qbackends_float_reason"
 """The attribute of a module that says why it was left float."""
@@ -118,6 +118,9 @@ class Plan:
     float_heads: list[Target] = field(default_factory=list)
     """Quantized heads that are to be dequantized."""
 
+    def expert_layers(self) -> set[nn.Module]:
+        return {module for _, stand_in in self.experts for module in stand_in.modules()}
+
     def leave_float(self, why: Callable[[Target], str | None]) -> None:
         """Drop each target for which ``why`` gives a reason. Experts with no target stay whole."""
         reasons = {target.name: reason for target in self.targets if (reason := why(target))}
@@ -203,11 +206,12 @@ def make_plan(
             return None, "no key of the scheme matches it"
         return rules.schemes[key], f"the scheme's key {key!r} leaves it float"
 
-    def named(names: list[str], given: Scheme | str | None, why: str) -> tuple[Any, str]:
+    def named(places: Iterable[list[str]], given: Scheme | str | None, why: str) -> tuple[Any, str]:
         """The same for a head or a table, which only a key that names it takes from ``given``."""
-        if (key := rules.find(names, by_name=True)) is None:
-            return given, why
-        return rules.schemes[key], f"the scheme's key {key!r} leaves it float"
+        for names in places:
+            if (key := rules.find(names, by_name=True)) is not None:
+                return rules.schemes[key], f"the scheme's key {key!r} leaves it float"
+        return None if given == FLOAT else given, why
 
     def skipped(module: nn.Module) -> str | None:
         if module in routers:
@@ -229,7 +233,7 @@ def make_plan(
         embeddings = tables.get(id(module.weight), [])
         is_head = module in output_layers or bool(embeddings)
         if is_head and isinstance(head, Default):
-            wanted, why = named([*names, *(modules[table][0] for table in embeddings)], head, "")
+            wanted, why = named([names, *(modules[t] for t in embeddings)], head, "head=None")
         else:
             wanted, why = (head, "head=None") if is_head else asked(names, module)
         if wanted is None:
@@ -237,7 +241,8 @@ def make_plan(
             continue
         target = Target(names, module, _spec(module, wanted, names[0]), is_head)
         for table in list(embeddings):
-            if reason := skipped(table) or (_MAX_NORM if table.max_norm else None):
+            kept, why = named([modules[table]], wanted, _MAX_NORM)
+            if reason := skipped(table) or (why if table.max_norm or kept is None else None):
                 plan.floats[modules[table][0]] = reason
             else:
                 target.tied.append(modules[table])
@@ -247,16 +252,16 @@ def make_plan(
         target.sharers.append(target.name)
         plan.targets.append(target)
     if (
-        not (embedding is None or isinstance(embedding, Default))
+        not (embedding in (None, FLOAT) or isinstance(embedding, Default))
         and head is None
         and any(id(m._parameters.get("weight")) in tables for m in output_layers)
     ):
         warn("embedding= leaves a table that is tied to the head as it is. Use head= for that.")
     for sharing in own_tables(modules) if embedding is not None or rules.schemes else ():
         first, places = sharing[0], [modules[table] for table in sharing]
-        wanted = embedding
+        wanted = None if embedding == FLOAT else embedding
         if embedding is None or isinstance(embedding, Default):
-            wanted, _ = named([names[0] for names in places], embedding, "")
+            wanted, _ = named(places, embedding, "")
         if wanted is None:
             continue
         if reason := next(filter(None, map(_table_obstacle, sharing)), None) or skipped(first):
@@ -269,12 +274,15 @@ def make_plan(
 
 
 def schemes_of(model: nn.Module) -> dict[str, str | None]:
-    """The scheme of each linear layer and quantized table, as a mapping that ``scheme=`` takes."""
+    """The scheme of each linear layer and untied table, as a mapping that ``scheme=`` takes."""
     modules, found = module_names(model), dict[str, str | None]()
     seen: set[nn.Module] = set(modules)
+    tokens = {table for sharing in own_tables(modules) for table in sharing}
     for module, names in modules.items():
         if float_layers.is_linear(module):
             found[names[0]] = str(module.scheme) if isinstance(module, Linear) else None
+        elif module in tokens:
+            found[names[0]] = None
         elif isinstance(module, Embedding) and module.head not in seen:
             seen.add(module.head)
             found[names[0]] = str(module.head.scheme)

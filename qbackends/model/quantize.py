@@ -117,6 +117,8 @@ def quantize(
             note_float(target.module, "head=None")
         complete(commit)
         read_floats(())
+        if budget is not None:
+            budget.note(model)
     finally:
         complete(clean_up)
 

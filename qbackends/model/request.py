@@ -29,8 +29,15 @@ _MOST_PLAN_BYTES = 16 << 20
 class Default(str):
     """A default argument that can be told from the same text, passed on purpose."""
 
+    def __deepcopy__(self, memo: object) -> Default:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[str]]:
+        return str, (self[:],)  # so that no pickle names this class
+
 
 DEFAULT_HEAD = Default("int8")
+FLOAT = "float"
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -51,7 +58,7 @@ def check(
             if not isinstance(pattern, str):
                 raise UsageError(f"The key {pattern!r} is not a layer's name, as in {_EXAMPLE}.")
             try:
-                if value not in (None, "float"):
+                if value not in (None, FLOAT):
                     Scheme.parse(value)
             except UsageError as error:
                 raise UsageError(f"For {pattern!r}: {error}") from None
@@ -66,8 +73,8 @@ def check(
             ) from None
     elif scheme is not None:
         Scheme.parse(scheme)
-    for given in (head, embedding):
-        if given is not None:
+    for given in (head, None if embedding == FLOAT else embedding):
+        if given is not None and not isinstance(given, Default):
             Scheme.parse(given)
 
 
@@ -75,7 +82,7 @@ class Rules:
     """A mapping of name patterns to schemes, in which the first pattern that matches wins."""
 
     def __init__(self, mapping: Mapping[str, Scheme | str | None]) -> None:
-        self.schemes = {key: None if value == "float" else value for key, value in mapping.items()}
+        self.schemes = {key: None if value == FLOAT else value for key, value in mapping.items()}
         self._places = {pattern: place for place, pattern in enumerate(mapping)}
         self._globs = [pattern for pattern in mapping if set(pattern) & set("*?[")]
 
@@ -148,7 +155,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def parse_head(word: str, option: str = "head") -> Scheme | None:
     """Read a command's ``--head`` or ``--embedding``, which is a scheme or "float"."""
-    if word.strip().lower() == "float":
+    if word.strip().lower() == FLOAT:
         return None
     try:
         return Scheme.parse(word)

@@ -13,23 +13,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
-from ..formats import Contents, Format, LayerInfo
+from ..errors import CheckpointError, UsageError
+from ..formats import Contents, Format, LayerInfo, registry
 from ..formats.shared import SharedFormat
 from ..integrations import pretrained_saving
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
+from ..nn import float_layers
 from ..nn.embedding import Embedding
 from ..nn.linear import Linear
 from ..scheme import Scheme
 from ..weight import QuantWeight, fits
-from .plan import Plan, Target
+from .plan import Plan, Target, make_plan
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 _UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)}
 _UNITS |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", 1)}
 _BITS = ("bit", "bits", "bpw")
-_SIZE = re.compile(r"((?:\d{1,3}(?:,\d{3}){2,5}|\d{0,18}\.?\d{1,18})(?:e\+?\d{1,2})?)\s*([a-z]*)")
+# "1,500GB" is a fraction in much of the world, so only plain bytes may have commas.
+_SIZE = re.compile(
+    r"((?:\d{1,3}(?:,\d{3}){1,5}(?=\s*(?:bytes)?$)|\d{0,18}\.?\d{1,18})(?:e\+?\d{1,2})?)\s*([a-z]*)"
+)
 _ROW_STEP = 32
 """Every format takes the same bytes for each further run of this many rows."""
 
@@ -78,18 +82,41 @@ def layer_bytes(format: Format, scheme: Scheme, rows: int, width: int, dtype: to
         sum(t.nbytes for t in format.encode(sample(scheme, count, width, dtype)).values())
         for count in (few, few + _ROW_STEP)
     )
-    return short + (rows - few) // _ROW_STEP * (longer - short)
+    return short + (rows - few) // _ROW_STEP * (longer - short) + format.spare_bytes
 
 
-def info(target: Target, scheme: Scheme) -> LayerInfo:
+def info(target: Target, scheme: Scheme, is_expert: bool = False) -> LayerInfo:
     """``target`` in ``scheme``, as a format is asked about it."""
     width, rows, dtype = target.spec.in_features, target.spec.out_features, target.spec.dtype
-    is_conv1d = "nf" in vars(target.module)
+    kinds: dict[str, Any] = {
+        "is_head": target.is_head,
+        "is_tied": bool(target.tied),
+        "is_expert": is_expert,
+    }
+    kinds["is_conv1d"] = float_layers.is_transposed(target.module)
 
     def unpack() -> QuantWeight:
         return sample(scheme, min(rows, _ROW_STEP), width, dtype)
 
-    return LayerInfo(target.name, target.name, scheme, width, rows, unpack, is_conv1d=is_conv1d)
+    return LayerInfo(target.name, target.name, scheme, width, rows, unpack, **kinds)
+
+
+def check_format(plan: Plan, format: Format) -> None:
+    """Refuse now what ``save`` would refuse after all the work, as far as a plan shows it."""
+    model, experts = plan.model, plan.expert_layers()
+    planned = {target.name for target in plan.targets}
+    contents = Contents(
+        tuple(info(t, t.spec.scheme, t.module in experts) for t in plan.targets),
+        is_pretrained=is_pretrained(model),
+        skipped=tuple(t.name for t in make_plan(model, head=None).targets if t.name not in planned),
+        experts=tuple(names[0] for names, _ in plan.experts),
+    )
+    cause = format.family_refusal(getattr(getattr(model, "config", None), "model_type", None))
+    if plan.targets and (cause := cause or registry.refusal(format, contents)):
+        raise CheckpointError(
+            f"The format '{format.name}' cannot hold this model: {cause}. "
+            f"The format '{registry.FALLBACK.name}' holds any model."
+        )
 
 
 def narrow_dtype(parameters: Iterable[Tensor]) -> torch.dtype | None:
@@ -104,7 +131,7 @@ def is_wide(tensor: object) -> bool:
     return type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and not tensor.is_meta
 
 
-class Scale:
+class SavedSize:
     """Weighs the model that ``plan`` will make, as ``format`` will store it.
 
     Args:

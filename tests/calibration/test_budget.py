@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -32,7 +33,7 @@ def saved_bytes(model, path, format="qbackends", **options):
 
 
 def on_disk(path):
-    return sum(entry.nbytes for entry in Checkpoint(path).entries.values())
+    return Checkpoint(path).tensor_bytes
 
 
 def smallest(model, **options):
@@ -55,7 +56,13 @@ def bits(model):
     ("size", "nbytes"),
     [
         *[(size, 89_900_000) for size in ("89.9MB", " 89.9 mb", 89.9e6, "89,900,000", "8.99e7")],
-        *[("1.5GiB", 3 << 29), (4096, 4096), ("4.5 bits", 450), ("4bpw", 400)],
+        *[
+            ("1.5GiB", 3 << 29),
+            (4096, 4096),
+            ("4,096 bytes", 4096),
+            ("4.5 bits", 450),
+            ("4bpw", 400),
+        ],
     ],
 )
 def test_sizes_are_read_exactly(size, nbytes):
@@ -63,7 +70,7 @@ def test_sizes_are_read_exactly(size, nbytes):
 
 
 @pytest.mark.parametrize(
-    "size", ["", "MB", "90M", "1,5GB", "0MB", -5, 4.5, True, float("nan"), [1]]
+    "size", ["", "MB", "90M", "1,500GB", "0MB", -5, 4.5, True, float("nan"), [1]]
 )
 def test_what_is_not_a_size_is_refused(size):
     with pytest.raises(UsageError, match="Cannot read the size"):
@@ -113,7 +120,7 @@ def test_a_shared_format_holds_its_budget(tiny, tokens, tmp_path, format):
     model = tiny(intermediate_size=128, num_hidden_layers=2)
     size = smallest(model, save_as=format) + 20_000
     qbackends.apply(model, size=size, save_as=format, calibration=tokens(4))
-    assert size - 20_000 <= saved_bytes(model, tmp_path, format) <= size
+    assert size - 20_200 <= saved_bytes(model, tmp_path, format) <= size
     plan = qbackends.report(model).plan
     for parts in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
         assert len({plan[f"model.layers.0.{part}_proj"] for part in parts}) == 1
@@ -137,7 +144,7 @@ def test_skipped_and_given_parts_are_kept_and_counted(tiny, tmp_path):
     assert 0.98 * size < saved_bytes(model, tmp_path) <= size
     assert plan["lm_head"] == "nf4"
     assert [name for name, scheme in plan.items() if scheme is None] == [
-        name for name in plan if ".layers.1." in name
+        name for name in plan if ".layers.1." in name or "embed" in name
     ]
     assert type(model.model.embed_tokens) is nn.Embedding
 
@@ -216,7 +223,9 @@ def test_rounding_by_costs_beats_plain_rounding(scheme):
     assert searched < 0.9 * plain
 
 
-@pytest.mark.parametrize(("family", "calibrated"), [("tied", False), ("mixtral", True)])
+@pytest.mark.parametrize(
+    ("family", "calibrated"), [("tied", False), ("mixtral", True), ("mamba", True)]
+)
 def test_load_gives_what_apply_gives(tiny, tokens, same_weights, tmp_path, family, calibrated):
     tiny(family, num_hidden_layers=1).save_pretrained(tmp_path)
     options = {"size": "5 bits", "calibration": tokens(8) if calibrated else None}
@@ -248,11 +257,11 @@ def test_a_named_backend_limits_the_choice(tiny):
         ({"save_as": "gguf"}, "Give a size"),
         ({"size": "1MB", "save_as": "float"}, "has one size"),
         ({"size": "1MB", "save_as": "gguf", "head": "int8"}, "cannot hold layer 'lm_head'"),
-        ({"size": "1MB", "save_as": "gptq", "head": "int8"}, "keeps the head in float"),
+        ({"size": "1MB", "save_as": "gptq", "head": "int8"}, "keep the head in float"),
     ],
 )
 def test_requests_that_conflict_are_refused(tiny, options, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(qbackends.Error, match=message):
         qbackends.apply(tiny(), **options)
 
 
@@ -270,7 +279,7 @@ def test_a_model_that_takes_no_made_up_input_asks_for_data():
     [
         ("--scheme", "int3-g32", "--embedding", "q5_1", "--format", "qbackends"),
         ("--scheme", '{"q_proj": null, "*": "nf4"}', "--head", "float", "--format", "qbackends"),
-        ("--scheme", "int4", "--format", "gptq"),
+        ("--scheme", "int4", "--format", "gptq", "--embedding", "float"),
         ("--scheme", "int4-g32", "--format", "compressed-tensors"),
         ("--scheme", "int4", "--format", "float"),
     ],
@@ -315,3 +324,63 @@ def test_a_stopped_run_measures_nothing_again(folder, tmp_path, same_weights, mo
     assert len(solved) == 3 * 7 + 1 + 1
     assert same_weights(*(qbackends.load(tmp_path / name) for name in ("whole", "out")))
     assert not (tmp_path / "out.partial").exists()
+
+
+def test_save_takes_the_format_that_was_counted_and_warns_of_another(tiny, tmp_path):
+    model = tiny("gpt2", num_hidden_layers=1)
+    size = smallest(model, head=None)
+    qbackends.apply(model, size=size, head=None)
+    assert saved_bytes(model, tmp_path / "a", None) == size
+    with pytest.warns(QuantWarning, match="counted in the format 'qbackends'"):
+        qbackends.save(model, tmp_path / "b", "gptq")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("mixtral", {"save_as": "bitsandbytes"}, "cannot rebuild the experts"),
+        ("llama", {"save_as": "gptq", "skip": "layers.0.mlp.up_proj"}, "Quantize it too"),
+        ("neox", {"save_as": "gguf"}, "not 'gpt_neox'"),
+        ("tied", {"embedding": "float"}, "tied to its head"),
+    ],
+)
+def test_what_could_not_be_done_is_refused_before_the_work(
+    tiny, monkeypatch, family, options, message
+):
+    monkeypatch.setattr(sensitivity, "measure", None)
+    with pytest.raises(qbackends.Error, match=message):
+        qbackends.apply(tiny(family), size="1MB", **options)
+
+
+def test_a_quantized_head_cannot_become_float_under_a_size(tiny):
+    with pytest.raises(UsageError, match="start again from the float model"):
+        qbackends.apply(qbackends.apply(tiny()), size="1MB", head=None)
+
+
+def test_a_checkpoint_of_mixed_dtypes_fills_its_size(tiny, tmp_path):
+    model = tiny(num_hidden_layers=1).bfloat16()
+    model.model.norm.float()
+    model.save_pretrained(tmp_path / "in")
+    options = ("--size", "90kB", "--head", "float", "--embedding", "float", "--length", 16)
+    command("quantize", tmp_path / "in", tmp_path / "out", *options)
+    assert 88_000 < on_disk(tmp_path / "out") <= 90_000
+
+
+def test_a_classifier_with_no_pad_token_and_a_table_of_positions_take_a_size(tiny, tokens):
+    classifier = transformers.LlamaForSequenceClassification(tiny(num_hidden_layers=1).config)
+    assert all(bits(qbackends.apply(classifier, size="6 bits", calibration=tokens(4))).values())
+
+    class Positions(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(torch.arange(ids.shape[1]).expand_as(ids))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.positions = nn.Embedding(264, 64), Positions(128, 64)
+
+        def forward(self, ids):
+            return self.tokens(ids) + self.positions(ids)
+
+    with pytest.warns(QuantWarning, match="did not depend on 'positions'"):
+        assert bits(qbackends.apply(Model(), size="7 bits")) == {"tokens": 6, "positions": 6}

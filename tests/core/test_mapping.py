@@ -42,6 +42,14 @@ def test_a_key_may_name_the_head_or_a_table_and_an_argument_outranks_it():
     assert found["lm_head"] == found["model.embed_tokens"] == "int5-g64"
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_reports_plan_keeps_an_embedding_float(tied):
+    model = qbackends.apply(llama(tied), "int4", skip="embed_tokens")
+    plan = qbackends.report(model).plan
+    assert plan["model.embed_tokens"] is None
+    assert schemes(qbackends.apply(llama(tied), plan)) == schemes(model)
+
+
 def test_unmatched_keys_and_layers_are_reported():
     with pytest.warns(QuantWarning, match="'down_prj' matched no module"):
         model = qbackends.apply(llama(), {"down_prj": "int6", "up_proj": "int4"})
@@ -62,6 +70,10 @@ def test_load_and_from_pretrained_take_one(tmp_path):
     assert schemes(qbackends.load(tmp_path, scheme=mapping)) == wanted
     auto = transformers.AutoModelForCausalLM
     assert schemes(auto.from_pretrained(tmp_path, quantization_config=config)) == wanted
+    explicit = qbackends.QuantConfig(mapping, head="int8")
+    assert (
+        schemes(auto.from_pretrained(tmp_path, quantization_config=explicit))["lm_head"] == "int8"
+    )
     assert json.loads(json.dumps(config.to_dict()))["scheme"] == mapping | {"*": "int4-g32"}
 
 

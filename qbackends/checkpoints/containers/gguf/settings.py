@@ -11,22 +11,10 @@ import torch
 from torch import Tensor
 
 from ....errors import CheckpointError, warn
+from ....formats.gguf import ARCHITECTURES
 from ..base import COUNT_LIMIT
 from .header import Metadata
 
-ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3moe",
-    "gemma2": "gemma2",
-    "gemma3_text": "gemma3",
-    "phi3": "phi3",
-    "gpt2": "gpt2",
-}
-"""GGUF's name for each of transformers' model types."""
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """Settings that are stored as tensors."""
 
