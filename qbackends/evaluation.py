@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .calibration import blocks, temporary
 from .calibration.data import batches, sources
 from .calibration.data.batches import Batch
-from .errors import CalibrationError, Error, UsageError, describe
+from .errors import CalibrationError, Error, UsageError, describe, warn
 from .integrations import sentence_transformers
 from .integrations.pytorch import tree_map_only
 from .nn.linear import Linear
@@ -117,6 +117,11 @@ def evaluate(
             "its outputs are from the float model's. Give that model as the reference."
         )
     found = read_samples(model, data, tokenizer, samples, length)
+    if reference is model:
+        warn(
+            "The reference is the model itself, so the score is perfect. apply works in place: "
+            "quantize a copy.deepcopy of the float model, or load that model again."
+        )
     with (
         temporary.evaluating(model),
         temporary.evaluating(model if reference is None else reference),

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from torch import nn
 
 from ..errors import CalibrationError
 
@@ -21,6 +24,13 @@ def is_model(model: object) -> bool:
 def takes_pairs(model: object) -> bool:
     """Whether ``model`` scores a query and a document together."""
     return _is_a(model, "CrossEncoder")
+
+
+def own_layers(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The layers of modules such as ``Dense``, which the library can open only in float."""
+    for module in modules:
+        if type(module).__module__.startswith("sentence_transformers."):
+            yield from (child for child in module.children() if isinstance(child, nn.Linear))
 
 
 def _is_a(model: object, *names: str) -> bool:

@@ -60,7 +60,8 @@ def apply(
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"apply takes a torch.nn.Module, not a {type(model).__name__}. "
-            "To open a checkpoint, use qbackends.load."
+            "To open a checkpoint, use qbackends.load. For a pipeline, pass the model inside it, "
+            "such as pipe.model, pipe.transformer or pipe.unet."
         )
     selector = Selector.of(backend)
     budget = Budget.of(size, save_as, scheme, head, embedding)

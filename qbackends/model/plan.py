@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import UsageError, warn
+from ..integrations import sentence_transformers
 from ..integrations.accelerate import offloading_hook
 from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
@@ -32,6 +33,7 @@ REMARK = "_qbackends_remark"
 NEW = "it is new: the checkpoint lacks it"
 _ROUTER = "it routes tokens to experts, where a small error picks another expert"
 _ADAPTER = "it belongs to an adapter, which stays trainable"
+_DENSE = "sentence-transformers opens this layer only in float"
 _MAX_NORM = "it has a max_norm"
 _PLACED = "its experts are offloaded or sharded; quantize the model before placing it"
 _DEFAULT_SKIPS = {
@@ -193,7 +195,8 @@ def make_plan(
                 stacklevel=3,
             )
     skips = {**_DEFAULT_SKIPS, **{pattern: f"skip={pattern!r}" for pattern in patterns}}
-    routers = set(_routers(modules))
+    kept_float = dict.fromkeys(_routers(modules), _ROUTER)
+    kept_float |= dict.fromkeys(sentence_transformers.own_layers(modules), _DENSE)
     rules = Rules(scheme if isinstance(scheme, Mapping) else {})
     rules.warn_of_unused(name for names in modules.values() for name in names)
 
@@ -214,8 +217,8 @@ def make_plan(
         return None if given == FLOAT else given, why
 
     def skipped(module: nn.Module) -> str | None:
-        if module in routers:
-            return _ROUTER
+        if module in kept_float:
+            return kept_float[module]
         names = modules[module]
         return next((why for p, why in skips.items() if any(matches(p, n) for n in names)), None)
 

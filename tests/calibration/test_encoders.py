@@ -153,3 +153,14 @@ def test_a_cross_encoder_reads_pairs(encoder_folder):
     result = evaluate(model, pairs, exact)
     ours, theirs = (m.predict(pairs, convert_to_tensor=True) for m in (model, exact))
     assert (result.output_error, result.cosine, result.kl) == (relative(ours, theirs), None, None)
+
+
+def test_a_sentence_transformer_with_a_dense_module_reopens(embedder, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    dense = library.sentence_transformer.modules.Dense(64, 32)
+    model = library.SentenceTransformer(modules=[*copy.deepcopy(embedder), dense], device="cpu")
+    qbackends.apply(model, size="12 bits").save(str(tmp_path))
+    reopened = library.SentenceTransformer(str(tmp_path), device="cpu")
+    assert (reopened.encode(TEXTS[:4]) == model.encode(TEXTS[:4])).all()
+    with pytest.warns(qbackends.QuantWarning, match="the model itself"):
+        evaluate(model, TEXTS[:4], model)

@@ -97,6 +97,11 @@ def choose_weights(folder: Path, names: Collection[str], base_name: str | None) 
             f"{folder} holds a PEFT adapter, not a model. Load its base model, then call "
             "peft.PeftModel.from_pretrained."
         )
+    if not sets and "model_index.json" in names:
+        raise CheckpointError(
+            f"{folder} holds a diffusers pipeline, not one model. Name a part of it, as in "
+            "subfolder='transformer' or subfolder='unet'."
+        )
     if not sets:
         raise CheckpointError(f"{folder} holds no weights: no {', '.join(SUFFIXES)} file.")
     stems = {stem for stem, _ in sets}
