@@ -38,9 +38,10 @@ def size(request):
 
 
 @pytest.fixture(scope="module")
-def files(size, tmp_path_factory):
-    """Our int4 folder and llama.cpp's Q4_0 file, which ``QBACKENDS_PEER_MODELS`` can keep."""
-    root = Path(os.environ.get("QBACKENDS_PEER_MODELS") or tmp_path_factory.mktemp(size))
+def files(size, pytestconfig):
+    """Our int4 folder and llama.cpp's Q4_0 file, which are kept for the next run."""
+    root = Path(os.environ.get("QBACKENDS_PEER_MODELS") or pytestconfig.cache.mkdir("peers"))
+    root.mkdir(parents=True, exist_ok=True)
     ours, theirs, name = root / f"{size}-int4", root / f"{size}-Q4_0.gguf", models.SIZES[size]
     tokenizer = qbackends.load_tokenizer(name)
     if not ours.exists():
