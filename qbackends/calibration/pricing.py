@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CalibrationError, warn
-from ..integrations import distributed
+from ..integrations import distributed, sentence_transformers
 from ..methods.allocation import Sensitivity
 from ..model.plan import Target
 from ..progress import track
@@ -106,7 +106,9 @@ def _few(samples: Sequence[Batch]) -> Sequence[Batch]:
 def _own(model: nn.Module, layers: Sequence[Target], data: Data) -> Sequence[Batch]:
     """Text that a language model writes; for another, random tokens or normal noise."""
     count, length = data.count or _OWN_TEXTS, data.length or _OWN_LENGTH
-    inputs, generator = Inputs(model), torch.Generator().manual_seed(0)
+    inner = model.transformers_model if sentence_transformers.is_model(model) else None
+    inputs = Inputs(inner if isinstance(inner, nn.Module) else model)
+    generator = torch.Generator().manual_seed(0)
     made: Any
     if own_text.can_write(model):
         made = own_text.generate_texts(model, layers, data.entry, count, length)
