@@ -4,6 +4,8 @@ import copy
 import itertools
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -384,3 +386,16 @@ def test_a_classifier_with_no_pad_token_and_a_table_of_positions_take_a_size(tin
 
     with pytest.warns(QuantWarning, match="did not depend on 'positions'"):
         assert bits(qbackends.apply(Model(), size="7 bits")) == {"tokens": 6, "positions": 6}
+
+
+@pytest.mark.slow
+def test_two_processes_with_one_sample_between_them(folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text(gguf_models.TEXT * 20)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
+    launch += ["--local-addr", "127.0.0.1", "-m", "qbackends"]
+    options = ["--size", "90kB", "--calibration", text, "--samples", "1"]
+    words = ["quantize", folder, tmp_path / "two", *options]
+    subprocess.run([sys.executable, *launch, *words], check=True, timeout=900)
+    command("quantize", folder, tmp_path / "one", *options)
+    one, two = (qbackends.report(qbackends.load(tmp_path / n)).plan for n in ("one", "two"))
+    assert one == two

@@ -46,6 +46,14 @@ def test_each_type(tmp_path, scheme):
     assert error(model, tmp_path / "model.gguf") < 0.04
 
 
+@pytest.mark.parametrize("family", ["llama 3, tied", "mixtral"])
+def test_a_size_budget(tmp_path, family):
+    model = qbackends.apply(float_model(family), size="5 bits", save_as="gguf")
+    assert len(set(qbackends.report(model).plan.values())) > 2
+    qbackends.save(model, tmp_path / "model.gguf", tokenizer=tokenizer())
+    assert error(model, tmp_path / "model.gguf") < 0.04
+
+
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q4_1", "IQ4_XS", "TQ2_0"])
 @pytest.mark.parametrize("family", ["llama 3, tied", "mixtral", "gemma2"])
 def test_we_open_what_it_quantizes(tmp_path, family, kind):

@@ -220,6 +220,18 @@ def test_the_quantize_command_calibrates_a_block_at_a_time_on_its_own_text(tmp_p
     assert distance(logits(qbackends.load(tmp_path / "out")), logits(small())) < 0.02
 
 
+def test_a_size_is_spent_on_the_device(tmp_path):
+    model = qbackends.apply(small().to(FIRST), size="10 bits", calibration=token_ids(8, 32))
+    assert devices(model) == {FIRST}
+    assert distance(logits(model, token_ids().to(FIRST)).cpu(), logits(small())) < 0.2
+    small().save_pretrained(tmp_path / "float")
+    words = ["quantize", tmp_path / "float", tmp_path / "out", "--size", "16 bits"]
+    words += ["--samples", 4, "--length", 6, "--device", FIRST]
+    result = CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert distance(logits(qbackends.load(tmp_path / "out")), logits(small())) < 0.05
+
+
 def test_a_lora_step():
     peft = pytest.importorskip("peft")
 
