@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import wraps
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import UsageError, describe
+from ..errors import UsageError, describe, warn
 from .printing import escape, plain_console
 
 
@@ -54,6 +54,7 @@ class Shared:
     device: Annotated[str, _loading(help="cpu, cuda, cuda:1...")] = "cpu"
     dtype: Annotated[str | None, _loading(help="Of the activations. float32 on a CPU.")] = None
     revision: Annotated[str | None, _loading(help="A branch, tag or commit on the hub.")] = None
+    subfolder: Annotated[str, _loading(help="Where the checkpoint is within MODEL.")] = ""
     config: Annotated[
         str | None, _loading(help="A config's file, folder or hub id, if MODEL has none.")
     ] = None
@@ -106,6 +107,10 @@ class Shared:
     def load(self, check: Callable[[Any], object] = lambda tokenizer: None) -> tuple[Any, Any]:
         """The model and its tokenizer. ``check`` may refuse the tokenizer before the long wait."""
         self.check()
+        idle = [n for n in ("top_p", "top_k", "min_p", "seed") if getattr(self, n) is not None]
+        if idle and self.temperature == 0:
+            option = idle[0].replace("_", "-")
+            warn(f"--{option} has no effect, since the answer is greedy. Add --temperature 0.7.")
         console = plain_console(stderr=True, soft_wrap=True)
         with console.status("Starting torch"):
             import qbackends
@@ -116,13 +121,19 @@ class Shared:
         options = self._load_options()
         note(f"Loading {escape(self.model)}")
         reading: dict[str, Any] = {"config": self.config, "ignore": self.ignore or ()}
-        checkpoint = Checkpoint(self.model, hub=Hub(self.revision), **reading)
+        checkpoint = Checkpoint(
+            self.model, hub=Hub(self.revision), subfolder=self.subfolder, **reading
+        )
+        settings = checkpoint.config.get("text_config") or checkpoint.config
+        if (self.context or 0) > (longest := settings.get("max_position_embeddings") or inf) > 0:
+            raise UsageError(f"This model holds {longest} tokens. Lower --context, or drop it.")
         if self.scheme is None and self.size is None and checkpoint.format is None:
             options["scheme"] = "int8" if self.calibration is None else "int4"
         check(tokenizer := self._tokenizer(checkpoint.container))
         if self.calibration is not None or self.size is not None:
             options["tokenizer"] = tokenizer
         place = self.model if os.path.exists(self.model) else checkpoint.location
+        options["subfolder"] = self.subfolder if place is self.model else ""
         loaded = qbackends.load(place, **reading, **options)  # the hub has been asked once
         # The float model's size is as it is stored, though a CPU computes in float32.
         report, itemsize = qbackends.report(loaded), checkpoint.float_dtypes()[0].itemsize

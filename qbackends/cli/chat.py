@@ -1,5 +1,6 @@
 """The command ``qbackends chat``, a conversation in the terminal."""
 
+import re
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
@@ -40,6 +41,8 @@ def chat(shared: Shared, cache_size: CacheSize = 2048) -> None:
                 case "/clear":
                     conversation.turns.clear()
                     note("The conversation starts again.")
+                case word if re.fullmatch("/[a-z]+", word):
+                    raise UsageError(f"There is no command {word}. Use /clear, /exit or /help.")
                 case _:
                     conversation.reply(text)
         except UsageError as error:

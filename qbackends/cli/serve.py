@@ -43,6 +43,7 @@ def serve(
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn("Anyone who can reach this machine can use the model. Give an --api-key.")
         model, tokenizer = shared.load()
+        from ..decode.attach import served_spec
         from ..serve.app import create_app
         from ..serve.responder import Responder
         from ..serve.slots import Slots
@@ -52,6 +53,8 @@ def serve(
         if responder.keeps_state() and slots > 1:
             note("This model keeps a request's state on itself, so it takes one at a time.")
             slots, queue = 1, queue + slots - 1
+        if served_spec(model) is None:
+            note("No decoder takes this model, so requests share its speed and are not batched.")
         if cache_size and responder.prefixes is None:
             note("This model's caches cannot be reused exactly, so each turn reads its history.")
         work = Work(responder, name, shared.options(model), shared.system)

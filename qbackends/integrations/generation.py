@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Collection
 from typing import Any
 
 from ..errors import UsageError, describe
@@ -21,6 +23,37 @@ def load_tokenizer(place: str | os.PathLike[str]) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(f"'{place}' has no tokenizer")
     return tokenizer
+
+
+def as_text(value: Any, tokens: Collection[str]) -> Any:
+    """``value``, with each of ``tokens`` in its strings marked for ``encode_chat`` as plain text.
+
+    Older releases of transformers have no such marks, and read them all as tokens.
+    """
+    from transformers.utils import chat_template_utils as utils
+
+    if not tokens or not hasattr(utils, "mark_control_tokens"):
+        return value
+    pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+    return utils.mark_control_tokens(value, re.compile(pattern))
+
+
+def encode_chat(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of a rendered chat template, which has written its own special tokens."""
+    from transformers.utils import chat_template_utils as utils
+
+    if hasattr(utils, "encode_marked_chat"):
+        return list(utils.encode_marked_chat(tokenizer, text))
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def template_variables(template: str) -> set[str]:
+    """The variables that a chat template reads, and that transformers does not define."""
+    from jinja2 import Environment, meta
+
+    plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)  # transformers' own tag
+    parsed = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    return meta.find_undeclared_variables(parsed) - {"raise_exception", "strftime_now"}
 
 
 def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:

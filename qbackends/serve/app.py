@@ -89,6 +89,7 @@ class Exchange:
         self.events = asyncio.Queue[tuple[int, Delta | asyncio.Task[None]]]()
         self.deltas: list[list[Delta]] = [[] for _ in reply.choices]
         self.tasks = slots.start([partial(self._run, *each) for each in enumerate(reply.choices)])
+        self.slots, self.places = slots, len(self.tasks)
         for index, task in enumerate(self.tasks):
             task.add_done_callback(partial(self._post, index))
         # With the body read, the next message comes when the client has gone or has its reply.
@@ -102,6 +103,13 @@ class Exchange:
         for choice, task in zip(self.reply.choices, self.tasks, strict=True):
             choice.answer.cancelled.set()
             task.cancel()
+        self._release(self.places)
+
+    def _release(self, count: int) -> None:
+        """An answer keeps its place until it is sent, so that unread ones cannot pile up."""
+        count = min(count, self.places)
+        self.slots.release(count)
+        self.places -= count
 
     def _run(self, index: int, choice: Choice) -> None:
         """This alone runs in a slot's thread."""
@@ -132,6 +140,7 @@ class Exchange:
             else:
                 event.result()
                 left -= 1
+                self._release(1)
                 yield index, None
 
     async def whole(self) -> Response:

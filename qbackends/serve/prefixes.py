@@ -13,7 +13,8 @@ from transformers import DynamicCache
 from ..decode import DecoderSpec
 from ..decode.sampling import Ids
 
-MOST_ENTRIES = 64
+ENTRIES = 64
+"""How many are kept within 2 GiB, and more in proportion. Short ones would take long to fill it."""
 _PAGE = 128
 
 
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class Prefixes:
-    """The caches of a model on a decoder, in at most ``budget`` bytes. The oldest go first.
+    """The caches of a model on a decoder, in at most ``budget`` bytes.
 
     A decoder gives the same bits however a sequence is cut into steps, so a cache never changes an
     answer. Copying or cropping one copies no keys or values.
@@ -62,9 +63,11 @@ class Prefixes:
                     new = old
                 elif shared < len(old.tokens):
                     entries.append(old)
-            entries = [*entries, new][-MOST_ENTRIES:]
-            while sum(entry.nbytes for entry in entries) > self.budget:
-                del entries[0]
+            entries.append(new)
+            most = max(ENTRIES, ENTRIES * self.budget >> 31)
+            while len(entries) > most or sum(entry.nbytes for entry in entries) > self.budget:
+                # The shortest of the older half is the cheapest loss.
+                del entries[min(range(len(entries) // 2), key=lambda i: len(entries[i].tokens))]
             self.entries = entries
 
 

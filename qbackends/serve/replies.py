@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .refusal import Refusal
-from .responder import Logprob
+from .responder import Logprob, Scored
 from .schema import Body
 from .tools import Call
 from .work import Choice, Delta
@@ -40,7 +40,7 @@ class Reply:
         self.head = {"id": self.id, "created": int(time.time()), "model": model}
         self.wants_usage = body.stream_options is not None and body.stream_options.include_usage
         self.counts = Counter[int]()
-        """For each choice, how many tool calls or characters have been written."""
+        """For each choice, how many tool calls have been written."""
 
     def fields(self, index: int, deltas: Sequence[Delta]) -> Json:
         """What ``deltas`` add to the choice ``index``."""
@@ -116,11 +116,15 @@ class ChatReply(Reply):
 
 
 def _chat_logprob(logprob: Logprob) -> Json:
-    def entry(text: str, value: float) -> Json:
-        spelled = None if "\N{REPLACEMENT CHARACTER}" in text else list(text.encode())
-        return {"token": text, "logprob": max(value, _LEAST_LOGPROB), "bytes": spelled}
+    def entry(token: Scored) -> Json:
+        data = None if token.data is None else list(token.data)
+        return {"token": token.text, "logprob": _finite(token), "bytes": data}
 
-    return entry(logprob.text, logprob.value) | {"top_logprobs": [entry(*b) for b in logprob.best]}
+    return entry(logprob.chosen) | {"top_logprobs": list(map(entry, logprob.best))}
+
+
+def _finite(token: Scored) -> float:
+    return max(token.value, _LEAST_LOGPROB)
 
 
 class CompletionReply(Reply):
@@ -130,15 +134,11 @@ class CompletionReply(Reply):
         text = "".join(part.value for delta in deltas for part in delta.parts)
         if (found := self._logprobs(index, deltas)) is None:
             return {"text": text, "logprobs": None}
-        offsets = []
-        for logprob in found:
-            offsets.append(self.counts[index])
-            self.counts[index] += len(logprob.text)
         logprobs = {
-            "tokens": [logprob.text for logprob in found],
-            "token_logprobs": [max(logprob.value, _LEAST_LOGPROB) for logprob in found],
+            "tokens": [logprob.chosen.text for logprob in found],
+            "token_logprobs": [_finite(logprob.chosen) for logprob in found],
             "top_logprobs": list(map(_by_text, found)),
-            "text_offset": offsets,
+            "text_offset": [logprob.offset for logprob in found],
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -146,6 +146,6 @@ class CompletionReply(Reply):
 def _by_text(logprob: Logprob) -> Json:
     """Of tokens that are spelled alike, the likeliest stays."""
     found: Json = {}
-    for text, value in logprob.best:
-        found.setdefault(text, max(value, _LEAST_LOGPROB))
+    for token in logprob.best:
+        found.setdefault(token.text, _finite(token))
     return found

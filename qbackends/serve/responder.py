@@ -30,7 +30,7 @@ _PLAIN = {
     **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_length": None},
     **dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "cache_implementation"]),
     **{"repetition_penalty": 1.0, "return_dict_in_generate": False, "use_cache": True},
-    **dict.fromkeys(["penalty_alpha", "prompt_lookup_num_tokens"]),
+    **dict.fromkeys(["penalty_alpha", "prompt_lookup_num_tokens", "stop_strings"]),
 }
 """These override a model's generation config, since a ``Chooser`` does the sampling."""
 
@@ -51,10 +51,19 @@ class Options:
     """The special tokens whose text is wanted. The others are left out."""
 
 
-class Logprob(NamedTuple):
+class Scored(NamedTuple):
+    """A token: its text, its bytes if they are known, and its log probability."""
+
     text: str
+    data: bytes | None
     value: float
-    best: list[tuple[str, float]]
+
+
+class Logprob(NamedTuple):
+    chosen: Scored
+    best: list[Scored]
+    offset: int
+    """Where in the answer's text the token's first character is."""
 
 
 def longest_context(model: Any) -> int | None:
@@ -87,8 +96,8 @@ class Responder:
         self.vocabulary: int = getattr(config, "vocab_size", None) or len(tokenizer)
         ends = model.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-        added = getattr(tokenizer, "added_tokens_decoder", {})
-        self.special = {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
+        stops = model.generation_config.stop_strings or []
+        self.stops: list[str] = [stops] if isinstance(stops, str) else list(stops)
         spec = served_spec(model) if cache_bytes and not self.rotary_changes else None
         self.prefixes = None if spec is None else Prefixes(spec, cache_bytes)
 
@@ -146,7 +155,7 @@ class Answer(Cancellable):
         model, room = responder.model, responder.room(prompt)
         continues = options.continues and not model.config.is_encoder_decoder
         self._text = Detokenizer(responder.tokenizer, prompt if continues else ())
-        self._stopper, self._has_prompt = Stopper(options.stop), False
+        self._stopper, self._has_prompt = Stopper([*options.stop, *responder.stops]), False
         self._chooser = Chooser(options.sampling, responder.start(prompt), options.logprobs)
         ids, ends = torch.tensor([prompt], device=model.device), sorted(responder.ends)
         pad = model.generation_config.pad_token_id
@@ -193,7 +202,7 @@ class Answer(Cancellable):
         self.times.append(time.perf_counter())
         if token not in responder.ends:
             logprob = self._logprob(token)
-            is_shown = token not in responder.special or token in self.options.markers
+            is_shown = token not in responder.prompts.special or token in self.options.markers
             self._deliver(self._stopper.add(self._text.add(token)) if is_shown else "", logprob)
         if token in responder.ends or self._stopper.has_stopped:
             self.finish = "stop"
@@ -205,8 +214,9 @@ class Answer(Cancellable):
     def _logprob(self, token: int) -> Logprob | None:
         if (odds := self._chooser.odds) is None:
             return None
-        spell = self._text.spell
-        return Logprob(spell(token), odds.chosen, [(spell(i), value) for i, value in odds.best])
+        pairs = [(token, odds.chosen), *odds.best]
+        chosen, *best = (Scored(*self._text.describe(i), value) for i, value in pairs)
+        return Logprob(chosen, best, self._text.length)
 
     def summary(self) -> str:
         """The sizes and speeds, in words."""

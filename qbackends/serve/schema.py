@@ -135,7 +135,7 @@ class ChatBody(Body):
     tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: dict[str, Any] = {}
     response_format: ResponseFormat | None = None
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
     store: Literal[False] = False
@@ -168,9 +168,11 @@ def parse(kind: type[B], data: bytes) -> B:
         case "literal_error":
             message = f"This server cannot honour that value of '{param}': the {cause}."
             raise Refusal(message, param, "unsupported_value")
+        case "string_type" if steps[0] == "prompt":
+            param, cause = "prompt", "it should be a text, a list of tokens, or a list of either"
         case "model_type":
             cause = "input should be an object"
     raise Refusal(f"'{param}' is invalid: {cause}.", param, "invalid_value")
 
 
-_UNION_MEMBERS = ("str", "int", "bool", "list[int]", "[key]")
+_UNION_MEMBERS = ("str", "list[int]", "[key]")

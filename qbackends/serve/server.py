@@ -15,6 +15,8 @@ from ..errors import UsageError, describe
 
 IDLE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so none is closed as they reuse it."""
+READ_SECONDS = 30
+"""How long a client may leave its reply unread. It would otherwise hold up a shutdown."""
 _M_ARENA_MAX = -8
 
 
@@ -52,4 +54,6 @@ def listen(host: str, port: int) -> socket.socket:
             "Give another --host or --port."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens wait for an ACK
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * READ_SECONDS))
     return listener

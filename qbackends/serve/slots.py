@@ -25,15 +25,15 @@ class Slots:
         try:
             yield
         finally:
-            self._release()
+            self.release(1)
 
     def start(self, jobs: Sequence[Callable[[], None]]) -> list[asyncio.Task[None]]:
-        """Start all of ``jobs``, or refuse them all. A job that is cancelled frees its place."""
+        """Start all of ``jobs``, or refuse them all. Each keeps a place until ``release``."""
         self._take(len(jobs))
-        tasks = [asyncio.create_task(self._run(job)) for job in jobs]
-        for task in tasks:
-            task.add_done_callback(self._release)
-        return tasks
+        return [asyncio.create_task(self._run(job)) for job in jobs]
+
+    def release(self, count: int) -> None:
+        self.taken -= count
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -51,6 +51,3 @@ class Slots:
                 status=429,
             )
         self.taken += count
-
-    def _release(self, _: object = None) -> None:
-        self.taken -= 1

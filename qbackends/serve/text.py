@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+"""The alphabet of a byte-level vocabulary, in which the other bytes stand after U+00FF."""
+
+
+def decode(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """The exact text, with no spaces tidied away."""
+    return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
 class Detokenizer:
@@ -16,19 +27,29 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Any, before: Sequence[int] = ()) -> None:
-        self.tokenizer, self.waiting = tokenizer, list[int]()
+        self.tokenizer, self.waiting, self.length = tokenizer, list[int](), 0
         self._follow(list(before[-4:]))
 
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
     def _follow(self, tokens: list[int]) -> None:
-        self.before, self.known = tokens, self._decode(tokens)
+        self.before, self.known = tokens, decode(self.tokenizer, tokens)
 
     def spell(self, *tokens: int) -> str:
         """The text that ``tokens`` would add to what has been given so far."""
-        text = self._decode([*self.before, *tokens])
-        return text[len(self.known) :] if text.startswith(self.known) else self._decode([*tokens])
+        text = decode(self.tokenizer, [*self.before, *tokens])
+        return (
+            text[len(self.known) :]
+            if text.startswith(self.known)
+            else decode(self.tokenizer, tokens)
+        )
+
+    def describe(self, token: int) -> tuple[str, bytes | None]:
+        """A token's text and bytes. For a part of a character, only the bytes are exact."""
+        if _BROKEN not in (text := self.spell(token)):
+            return text, text.encode()
+        name = self.tokenizer.convert_ids_to_tokens(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return text, bytes.fromhex(name[3:5])
+        return text, bytes(map(_BYTES.__getitem__, name)) if _BYTES.keys() >= set(name) else None
 
     def add(self, token: int) -> str:
         self.waiting.append(token)
@@ -36,7 +57,7 @@ class Detokenizer:
         if not text or text.endswith(_BROKEN):
             return ""
         self._follow(self.waiting)
-        self.waiting = []
+        self.waiting, self.length = [], self.length + len(text)
         return text
 
     def rest(self) -> str:

@@ -14,6 +14,7 @@ from ..integrations.generation import response_template
 from .prompts import Messages
 from .refusal import Refusal
 from .responder import Responder
+from .text import decode
 
 _log = logging.getLogger("qbackends.serve")
 
@@ -50,7 +51,9 @@ _CALLING = {
     "content": "",
     "tool_calls": [{"id": "a1b2c3d4e", "type": "function", "function": _FUNCTION}],
 }
-_TAGS = ("<tool_call>", "</tool_call>")
+_TAGS = [("<tool_call>", "</tool_call>"), ("<|tool_call|>", "")]
+"""Tags that a template may mention in its instructions, and never write. A lone one has a list."""
+_THINKING = ("<think>", "</think>")
 
 
 class Dialect:
@@ -72,22 +75,17 @@ class Dialect:
         anchors = (self.template or {}).get("start_anchor", "")
         if not any(a in plain for a in ([anchors] if isinstance(anchors, str) else anchors)):
             self.template = None
-        self.is_learned = self.template is None
+        self.is_learned, self.tags = self.template is None, self._tags(asking, calling)
+        if self.is_learned:
+            self.template = _learned(self.tags, _THINKING[0] in responder.prompts.template)
         self.obstacle: str | None = None
         if _PROBE.name not in asking:
             self.obstacle = "its chat template has no place for tools"
-        elif self.template is None and (tags := self._tags(asking, calling)):
-            self.template = _json_between(*tags)
         elif "tool_calls" not in (self.template or {}).get("fields", ()):
-            self.obstacle = (
-                "it writes calls in a form that its tokenizer has no response_template for"
-            )
+            self.obstacle = "neither its chat template nor a response_template shows a call as JSON"
         spelled = json.dumps(self.template, ensure_ascii=False).replace("\\", "")
-        self.markers = {
-            token
-            for token in responder.special
-            if self.template and tokenizer.convert_ids_to_tokens(token) in spelled
-        }
+        special = responder.prompts.special
+        self.markers = {token for token in special if special[token] in spelled} - responder.ends
 
     def _try(self, messages: Messages, **variables: Any) -> str:
         """The prompt for a sample, or nothing if the template does not take it."""
@@ -100,10 +98,10 @@ class Dialect:
     def _tags(self, asking: str, calling: str) -> tuple[str, str] | None:
         """What stands before and after a call, if the template writes one as JSON."""
         if not self.shows_calls:
-            return _TAGS if all(tag in asking for tag in _TAGS) else None
+            return next((tags for tags in _TAGS if all(tag in asking for tag in tags)), None)
         turn = calling[len(asking) :] if calling.startswith(asking) else ""
         for end in self.responder.ends:
-            turn = turn.partition(self.responder.tokenizer.decode([end]) or "\0")[0]
+            turn = turn.partition(decode(self.responder.tokenizer, [end]) or "\0")[0]
         for start in re.finditer(r"[\[{]", turn):
             with suppress(ValueError):
                 value, stop = json.JSONDecoder().raw_decode(turn, start.start())
@@ -116,7 +114,7 @@ class Dialect:
         if self.obstacle is not None:
             raise Refusal(
                 f"This model cannot take '{param}', because {self.obstacle}. Leave that out, or "
-                "start the server with a --chat-template that has tools.",
+                "start the server with a --chat-template that has tools and writes calls as JSON.",
                 param,
                 "unsupported_parameter",
             )
@@ -125,25 +123,37 @@ class Dialect:
         """``message``, with its calls in its text if the template would leave them out."""
         if self.shows_calls or "tool_calls" not in message:
             return message
+        opening, closing = self.tags or _TAGS[0]
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
-        lines = [message["content"], *(f"\n{call}\n".join(_TAGS) for call in calls)]
-        return {"role": message["role"], "content": "\n".join(filter(None, lines))}
+        lines = [f"{opening}\n{call}\n{closing}" for call in calls]
+        lines = lines if closing else [f"{opening}[{', '.join(calls)}]"]
+        text = "\n".join(filter(None, [message["content"], *lines]))
+        return {"role": message["role"], "content": text}
 
     def reader(self, prompt: Sequence[int], tools: Sequence[Mapping[str, Any]]) -> Reader:
-        if self.template is None or (self.is_learned and not tools):
+        tokenizer, template = self.responder.tokenizer, self.template
+        prefix: str | list[int] = list(prompt)
+        if self.is_learned and template is not None:
+            thinks = "reasoning_content" in template["fields"]
+            template = _learned(self.tags if tools else None, thinks)
+            has_begun = decode(tokenizer, prompt[-8:]).rstrip().endswith(_THINKING[0])
+            prefix = _THINKING[0] if thinks and has_begun else ""
+        if template is None:
             return Reader()
-        prefix = "" if self.is_learned else list(prompt)
-        parser = self.responder.tokenizer.get_response_parser(
-            self.template, prefix=prefix, tools=list(tools)
-        )
+        parser = tokenizer.get_response_parser(template, prefix=prefix, tools=list(tools))
         return Reader(parser, {tool["function"]["name"] for tool in tools})
 
 
-def _json_between(opening: str, closing: str) -> dict[str, Any]:
+def _learned(tags: tuple[str, str] | None, thinks: bool) -> dict[str, Any] | None:
     """A response template. With no opening tag, an answer that starts as JSON may be a call."""
-    start = rf"\s*{re.escape(opening)}" if opening else r"\A\s*(?=[\[{])"
-    calls = {"open_pattern": start, "repeats": True, **({"close": closing} if closing else {})}
-    return {"start_anchor_pattern": r"\A", "fields": {"tool_calls": calls, "content": {}}}
+    fields: dict[str, Any] = {}
+    if tags is not None:
+        start = rf"\s*{re.escape(tags[0])}" if tags[0] else r"\A\s*(?=[\[{])"
+        end = {"close": tags[1]} if tags[1] else {}
+        fields["tool_calls"] = {"open_pattern": start, "repeats": True, **end}
+    if thinks:
+        fields["reasoning_content"] = {"open": _THINKING[0], "close": _THINKING[1]}
+    return {"start_anchor_pattern": r"\A", "fields": fields | {"content": {}}} if fields else None
 
 
 def calls_in(value: Any) -> list[Call]:
@@ -160,6 +170,7 @@ def calls_in(value: Any) -> list[Call]:
             arguments = value.get("arguments", value.get("parameters", {}))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if isinstance(arguments, dict):
+                json.dumps(arguments, allow_nan=False)  # Python reads NaN, which is not JSON
                 return [Call(name, arguments)]
     raise ValueError("it is not a name with arguments")
 
@@ -169,7 +180,7 @@ class Reader:
 
     def __init__(self, parser: Any = None, names: set[str] | None = None) -> None:
         self.parser, self.names = parser, names or set()
-        self.held, self.is_between = "", False
+        self.held, self.is_between, self.has_content = "", False, False
 
     def add(self, text: str, is_last: bool = False) -> list[Part]:
         self.held += text
@@ -181,7 +192,7 @@ class Reader:
                 for event in self.parser.finalize()[1] if is_last else ():
                     parts += self._read(event)
                 return parts
-            except (ValueError, KeyError, RecursionError) as error:
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
                 _log.info("A tool call was left as text (%s).", describe(error).splitlines()[0])
                 self.parser = None
         text, self.held = self.held, ""
@@ -202,7 +213,10 @@ class Reader:
         if kind != "region_chunk" or field == "tool_calls":
             return []
         self.held = self.held.partition(event["text"])[2]
-        text = event["text"].lstrip() if self.is_between else event["text"]
+        text = event["text"].lstrip() if (is_between := self.is_between) else event["text"]
         self.is_between &= not text
-        name = "content" if field == "content" else "reasoning_content"
-        return [Part(name, text)] if text else []
+        if not text or field != "content":
+            return [Part("reasoning_content", text)] if text else []
+        gap = "\n" if is_between and self.has_content else ""
+        self.has_content = True
+        return [Part("content", gap + text)]

@@ -11,6 +11,7 @@ from ..decode.chooser import Sampling
 from .refusal import Refusal, TooLong
 from .responder import Answer, Logprob, Options, Responder
 from .schema import Body, ChatBody, CompletionBody, Message
+from .text import decode
 from .tools import Dialect, Part, Reader
 
 COMPLETION_TOKENS = 16
@@ -107,7 +108,7 @@ class Work:
             else:
                 prompt = responder.prompts.checked(given, "prompt")
                 self._check_tokens(prompt, "prompt")
-                given = responder.tokenizer.decode(prompt) if body.echo else ""
+                given = decode(responder.tokenizer, prompt) if body.echo else ""
             answers = self._answers(body, prompt, options, "max_tokens")
             choices += [Choice(answer, echo=given if body.echo else "") for answer in answers]
         return choices
@@ -121,7 +122,7 @@ class Work:
         if body.max_tokens not in (None, getattr(body, limit)):
             raise Refusal(f"'max_tokens' and '{limit}' disagree. Give only one.", "max_tokens")
         for name in body.chat_template_kwargs:
-            if not prompts.has_variable(name):
+            if name not in prompts.variables:
                 param = f"chat_template_kwargs.{name[:100]}"
                 message = f"The chat template has no use for '{param}'. Leave it out."
                 raise Refusal(message, param, "unsupported_parameter")
@@ -131,11 +132,14 @@ class Work:
         messages = [self._message(each, f"messages[{i}]") for i, each in enumerate(body.messages)]
         if self.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
-        prompt = prompts.of_messages(messages, tools=tools or None, **body.chat_template_kwargs)
+        while [message["role"] for message in messages[:2]] == ["system"] * 2:  # templates take one
+            messages[0]["content"] += "\n\n" + messages.pop(1)["content"]
+        variables = {**body.chat_template_kwargs, "tools": tools or None}
+        prompt = prompts.of_messages(messages, self.dialect.markers, **variables)
         options = replace(
             self.defaults,
             logprobs=body.top_logprobs if body.logprobs else None,
-            markers=self.dialect.markers if tools or not self.dialect.is_learned else (),
+            markers=self.dialect.markers,
         )
         most_calls = None if body.parallel_tool_calls else 1
         return [

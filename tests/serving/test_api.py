@@ -171,6 +171,17 @@ def test_stop_strings_and_the_end_of_a_turn(stream, chat_model, chatty, dictate)
             assert chunks[-1].choices[0].finish_reason == finish
 
 
+def test_logprobs_of_a_character_that_spans_tokens(chat_model, chatty, dictate):
+    say = dictate(model := chat_model())
+    with served(model, chatty) as server:
+        say("a🦒b")
+        entries = chat(server.client, "a", logprobs=True).choices[0].logprobs.content
+        assert b"".join(bytes(entry.bytes) for entry in entries) == "a🦒b".encode()
+        say("a🦒b")
+        found = complete(server.client, "a", logprobs=0).choices[0].logprobs
+        assert found.text_offset == [0, 1, 1, 1, 1, 2]
+
+
 def test_the_forms_of_a_message(server, twin):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
@@ -192,6 +203,9 @@ def test_a_models_generation_config_does_not_override_a_request(chat_model, chat
     model.generation_config.update(**settings, cache_implementation="static", use_cache=False)
     with served(model, chatty) as server:
         assert [said(chat(server.client, "a")) for _ in range(2)] == [expected] * 2
+    model.generation_config.stop_strings = expected[-1]
+    with served(model, chatty) as server:
+        assert said(chat(server.client, "a")) == expected.partition(expected[-1])[0]
 
 
 def test_a_model_without_a_template_completes_and_refuses_to_chat(chat_model, chatty, twin):

@@ -101,6 +101,13 @@ def test_what_is_wrong_is_named(arguments, message, folder):
             run(name, folder, *rest)
 
 
+def test_a_subfolder_an_idle_option_and_an_unknown_command(folder):
+    with pytest.warns(qbackends.QuantWarning, match="--top-p has no effect"):
+        run("generate", folder.parent, "a", "--subfolder", folder.name, "--top-p", 0.5)
+    with pytest.raises(qbackends.UsageError, match="no command /claer"):
+        run("chat", folder, input="/claer\n")
+
+
 def test_a_missing_extra_is_named_before_the_model_loads():
     script = """
         import sys

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from api import chat, complete, said, served, user
 from qbackends.decode.engine import CHUNK_ROWS
 from qbackends.serve import app, schema
+from qbackends.serve import server as process
 from serving import PATIENCE, wait_for
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -35,7 +36,7 @@ REFUSED = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": user("a") * 4097}, "messages"),
     (CHAT, {"messages": None}, "messages"),
-    (CHAT, {"chat_template_kwargs": {"think": True}}, "chat_template_kwargs.think"),
+    (CHAT, {"chat_template_kwargs": {"role": True}}, "chat_template_kwargs.role"),
     (CHAT, {"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs.messages"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
@@ -53,7 +54,7 @@ REFUSED = [
     (COMPLETE, {"echo": True, "logprobs": 1}, "echo"),
     (COMPLETE, {"prompt": ""}, "prompt"),
     (COMPLETE, {"prompt": [1, -1]}, "prompt"),
-    (COMPLETE, {"prompt": [[1.5]]}, "prompt[0]"),
+    (COMPLETE, {"prompt": [1, 2.5]}, "prompt"),
 ]
 
 
@@ -68,10 +69,11 @@ def error_of(response, status):
     return error
 
 
-def post_and_wait(server, **fields):
+def post_and_wait(server, connection=None, **fields):
     """A connection that has sent a request, and has read nothing."""
     data = json.dumps(fields).encode()
-    connection = socket.create_connection(server.address)
+    connection = connection or socket.socket()
+    connection.connect(server.address)
     head = f"POST {COMPLETE} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
@@ -172,6 +174,37 @@ def test_a_body_that_is_too_large_or_too_slow(chat_model, chatty, monkeypatch):
                 connection.sendall(head.encode())
                 assert connection.recv(12).endswith(status)
         assert server.slots.taken == 0
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="the limit needs Linux")
+def test_a_client_that_reads_nothing_is_dropped(chat_model, chatty, monkeypatch):
+    monkeypatch.setattr(process, "READ_SECONDS", 0.5)
+    body = {"prompt": "a" * 1000, "echo": True, "max_tokens": 1, "stream": True, "n": 8}
+    with socket.socket() as connection, served(chat_model(), chatty) as server:
+        # Small buffers let a short reply fill them.
+        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        post_and_wait(server, connection, **body)
+        wait_for(lambda: server.uvicorn.server_state.total_requests, "the reply to be written")
+        wait_for(lambda: not server.uvicorn.server_state.connections, "the client to be dropped")
+        assert server.slots.taken == 0
+
+
+def test_what_a_template_would_leave_out_is_refused(chat_model, chatty):
+    chatty.chat_template = (
+        "{% if 'quiet' not in messages[0].content %}<tool_call></tool_call>{{ tools }}{% endif %}"
+        "{% for m in messages %}"
+        "{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    system = [{"role": "system", "content": "Be brief."}]
+    with served(chat_model(), chatty) as server:
+        once, twice = (chat(server.client, system * n + user("a")).usage for n in (1, 2))
+        assert twice.prompt_tokens - once.prompt_tokens == len("\n\nBe brief.")
+        with pytest.raises(openai.BadRequestError, match="system message that starts 'Be brief"):
+            chat(server.client, user("a") + system)
+        assert chat(server.client, "loud", tools=[TOOL]).choices
+        with pytest.raises(openai.BadRequestError, match="leave out 'tools'"):
+            chat(server.client, "quiet", tools=[TOOL])
 
 
 def test_a_full_queue_refuses_and_a_hang_up_frees_its_place(chat_model, chatty, twin):

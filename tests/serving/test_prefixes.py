@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from api import chat, complete, said, served, user
 from helpers import own_code
 from qbackends.decode.chooser import Sampling
-from qbackends.serve.prefixes import MOST_ENTRIES
+from qbackends.serve.prefixes import ENTRIES
 from qbackends.serve.responder import Answer, Options, Responder
 from qbackends_cpu.pages import Page
 
@@ -21,7 +21,7 @@ def cached(reply):
 def answer(responder, prompt):
     """The answer, and each token's log probability, which shows a difference of one bit."""
     found, odds = Answer(responder, prompt, Options(Sampling(seed=0), 3, logprobs=0)), []
-    found.run(lambda text, logprob: odds.append(logprob and logprob.value))
+    found.run(lambda text, logprob: odds.append(logprob and logprob.chosen.value))
     return found, odds
 
 
@@ -74,9 +74,11 @@ def test_the_caches_stay_within_their_budget(chat_model, chatty):
     answer(small, [12] * 1500)  # this alone is over the budget, so it must push no other out
     assert answer(small, [0] * 200)[0].cached == 199
     large = Responder(model, chatty, cache_bytes=2**30)
-    for first in range(MOST_ENTRIES + 2):
+    answer(large, [200] * 50)
+    for first in range(ENTRIES + 2):
         answer(large, [first])
-    assert len(large.prefixes.entries) == MOST_ENTRIES
+    assert len(large.prefixes.entries) == ENTRIES
+    assert answer(large, [200] * 50)[0].cached == 49  # short answers push out their like
 
 
 def test_a_models_own_code_reuses_nothing(chat_model, chatty):

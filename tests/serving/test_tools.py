@@ -42,7 +42,7 @@ FORMS = {
 def template(calls):
     return (
         "{% if tools %}Put calls in <tool_call></tool_call>: {{ tools | tojson }}\n{% endif %}"
-        "{% if brief %}Be brief.{% endif %}"
+        "{% if brief %}Be brief.{% endif %}{# It may <think>. #}"
         "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
         + EACH.replace("BODY", calls)
         + "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -54,6 +54,7 @@ def serve(chat_model, chatty, dictate):
     def start(form):
         family, calls, _ = FORMS[form]
         chatty.add_tokens(["[TOOL_CALLS]"], special_tokens=True)
+        chatty.add_tokens(["<tool_call>", "<think>"])
         chatty.chat_template = template(calls)
         return dictate(model := chat_model(family)), served(model, chatty)
 
@@ -93,6 +94,9 @@ def test_a_call_and_its_result(form, serve, chatty):
         (last,) = chat(server.client, history, tools=TOOLS, max_tokens=40).choices
         assert (last.message.content, last.finish_reason) == ("Take a coat.", "stop")
         prompt = chatty.decode(server.responder.prefixes.entries[-1].tokens.tolist())
+        if "<tool_call>" in FORMS[form][2] and form != "a family that transformers knows":
+            tokens = server.responder.prefixes.entries[-1].tokens.tolist()
+            assert tokens.count(chatty.convert_tokens_to_ids("<tool_call>")) == 2
         for part in ("The weather in a city.", '{"city": "Zürich", "days": 2}', "tool\nWet"):
             assert part in prompt
 
@@ -106,6 +110,7 @@ def test_text_and_several_calls(serve):
         assert len({call.id for call in choice.message.tool_calls}) == 2
         single = both_ways(server, say, text, parallel_tool_calls=False)
         assert (len(calls_of(single)), single.finish_reason) == (1, "tool_calls")
+        assert both_ways(server, say, f"So\n{TAGGED} then").message.content == "So\nthen"
         refused = both_ways(server, say, text, tool_choice="none")
         assert (refused.message.content, calls_of(refused)) == (text, [])
 
@@ -115,15 +120,19 @@ def test_what_is_not_a_good_call_stays_text(form, serve):
     good = FORMS[form][2]
     say, starting = serve(form)
     with starting as server:
-        for text in (good.replace("weather", "wether"), good.replace(":", ";"), "So: " + good[:25]):
+        broken = [good.replace(*pair) for pair in [("weather", "wether"), (":", ";"), ("2", "NaN")]]
+        for text in (*broken, "So: " + good[:25]):
             choice = both_ways(server, say, text)
             assert (choice.message.content, choice.finish_reason) == (text, "stop")
             assert not calls_of(choice)
 
 
-def test_reasoning_has_its_own_field(serve):
-    say, starting = serve("a family that transformers knows")
+@pytest.mark.parametrize("form", ["tags", "a family that transformers knows"])
+def test_reasoning_has_its_own_field(form, serve):
+    say, starting = serve(form)
     with starting as server:
+        mused = both_ways(server, say, f"<think>Not {TAGGED}.</think>Hello")
+        assert (mused.message.content, calls_of(mused)) == ("Hello", [])
         message = both_ways(server, say, "<think>Hm.</think>\n\nYes, so.", tools=None).message
         assert (message.reasoning_content, message.content) == ("Hm.", "Yes, so.")
 

@@ -45,8 +45,9 @@ def served(model, tokenizer, slots=8, queue=64, key=None, cache_bytes=2**24, con
                 client_of(url, key or "none") as client,
                 httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http,
             ):
+                parts = {"responder": responder, "slots": places, "uvicorn": server}
                 yield SimpleNamespace(
-                    client=client, http=http, address=address, responder=responder, slots=places
+                    client=client, http=http, address=address, listener=listener, **parts
                 )
         finally:
             server.should_exit = True
