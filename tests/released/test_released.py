@@ -185,7 +185,9 @@ def test_every_function_takes_the_arguments_that_it_took():
 def test_every_command_takes_the_flags_that_it_took():
     today = surface.commands()
     for name, released in SURFACE["commands"].items():
-        assert released.items() <= today[name].items(), name
+        for flag, default in released.items():  # one that was required may now have a default
+            assert flag in today[name], (name, flag)
+            assert default in (None, today[name][flag]), (name, flag)
         assert all(today[name][flag] for flag in today[name].keys() - released.keys()), name
 
 
