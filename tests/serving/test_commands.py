@@ -132,7 +132,9 @@ def test_a_chat_remembers_clears_and_makes_room(folder, twin):
 
 def test_a_chat_in_a_terminal(folder):
     ours, theirs = pty.openpty()
-    line = [sys.executable, "-m", "qbackends", "chat", folder]
+    # A background job ignores SIGINT, and so would its children.
+    heed = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    line = [sys.executable, "-c", f"{heed}; from qbackends.cli import main; main()", "chat", folder]
     ends = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     screen = ""
 
@@ -141,6 +143,7 @@ def test_a_chat_in_a_terminal(folder):
         while not (found := re.search(pattern, screen, re.S)):
             assert select.select([ours], [], [], 60)[0], screen
             screen += os.read(ours, 4096).decode(errors="replace")
+            assert len(screen) < 20_000, f"{pattern} never came"
         screen = screen[found.end() :]
         return found
 
