@@ -15,6 +15,11 @@ def pytest_addoption(parser):
         default=Path(__file__).resolve().parents[2] / "shared/data/wikitext2-test.txt",
         help="the raw test split of WikiText-2, on which quality is scored",
     )
+    parser.addoption(
+        "--files",
+        type=Path,
+        help="where the budget benchmarks keep their models and scores, instead of pytest's cache",
+    )
     parser.addoption("--page", type=Path, help="write the performance page to this file")
 
 

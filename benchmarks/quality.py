@@ -31,7 +31,7 @@ def ours(model, scheme, head, calibration=None):
 
 def overwrite(model, scheme, rounded):
     """Put ``rounded(weight, scheme)`` in place of each float weight."""
-    for target in planning.plan(model, scheme, head=None).targets:
+    for target in planning.make_plan(model, scheme, head=None).targets:
         target.matrix().copy_(rounded(target.matrix().contiguous(), target.spec.scheme))
     return model
 

@@ -25,6 +25,10 @@ SECTIONS = {
     "small": ("test_small::test_speed", "test_quality"),
     "experts": ("test_experts",),
     "compiled": ("test_compiled",),
+    "budget_135m": ("test_budget::test_135m",),
+    "budget_1_7b": ("test_budget::test_1_7b",),
+    "budget_others": ("test_budget::test_other_families",),
+    "budget_decoding": ("test_budget::test_decoding",),
 }
 _BY_COLUMN = ("chat", "server", "turns", "peers", "gguf")
 PLACES = {
@@ -38,6 +42,7 @@ PLACES = {
     "footprint": "a new process",
     "small": "SmolLM2",
     "layer": "one layer",
+    **dict.fromkeys(("budget_135m", "budget_1_7b", "budget_others", "budget_decoding"), "size"),
 }
 PAIRS = [
     ("qbackends int4", "llama.cpp Q4_0"),
@@ -64,6 +69,8 @@ def write(path, records):
     for name, plot in (("layer", plots.rows), ("chat", plots.ratios), ("small", plots.bars)):
         if sections[name]:
             plot(tables.columns(sections[name]), folder / f"{name}.svg")
+    if scored := sections["budget_135m"] + sections["budget_1_7b"]:
+        plots.quality(scored, folder / "size.svg")
     path.write_text(render(folder), encoding="utf-8")
 
 

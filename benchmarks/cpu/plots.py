@@ -14,6 +14,13 @@ LINES = {
     "bitsandbytes int8": ("#b2182b", "--"),
     "bitsandbytes NF4": ("#b2182b", ":"),
 }
+SERIES = {
+    "llama.cpp": ("llama.cpp, with an importance matrix", "#e08214", "o-"),
+    "no data": ("qbackends, with no data", "#1769aa", ".:"),
+    "calibrated": ("qbackends, calibrated", "#1769aa", "o-"),
+    "calibrated on 64 windows": ("qbackends, calibrated on twice the text", "#1769aa", "*"),
+    "calibrated GGUF": ("qbackends, calibrated, as GGUF", "#2e8b57", "D"),
+}
 
 
 def save(figure, path):
@@ -75,4 +82,30 @@ def ratios(columns, path):
         axes.margins(x=0.15)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
+    save(figure, path)
+
+
+@matplotlib.rc_context(STYLE)
+def quality(records, path):
+    """KL against megabytes, with a panel for each model. It takes the races' own records."""
+    figure = Figure((7.5, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(records), squeeze=False, width_ratios=[2, 1][: len(records)])[0]
+    for axes, record in zip(panels, records, strict=True):
+        sizes, losses = record["figures"]["MB"], record["figures"]["WikiText KL"]
+        for series, (label, colour, style) in SERIES.items():
+            names = sorted((n for n in sizes if n.split(", ")[0] == series), key=sizes.get)
+            points = [sizes[n] for n in names], [losses[n] for n in names]
+            axes.semilogy(*points, style, color=colour, label=label if axes is panels[0] else None)
+            for name in names if series == "llama.cpp" else ():
+                place = {"xytext": (5, 3), "textcoords": "offset points"}
+                axes.annotate(name.split(", ")[1], (sizes[name], losses[name]), **place)
+        low, high = min(losses.values()) / 1.3, max(losses.values()) * 1.3
+        ticks = [t for t in (0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5) if low <= t <= high]
+        axes.set_yticks(ticks, map(str, ticks))
+        axes.minorticks_off()
+        span = 0.95 * min(sizes.values()), 1.07 * max(sizes.values())
+        axes.set(title=record["title"], xlabel="MB", xlim=span, ylim=(low, high))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("KL from float32 (lower is better)")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     save(figure, path)

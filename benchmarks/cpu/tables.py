@@ -13,7 +13,11 @@ def table(header, rows):
 
 
 def columns(records):
-    return {name: values for record in records for name, values in record["figures"].items()}
+    found = {}
+    for record in records:
+        for name, values in record["figures"].items():
+            found[name] = found.get(name, {}) | values
+    return found
 
 
 def figures(records):
