@@ -33,7 +33,7 @@ Tensors = Mapping[str, Tensor]
 
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
-# Offsets, code books and two-level scales would gain little, and decode more slowly.
+# Code books and two-level scales are left out, because they decode more slowly.
 _INTEGER_SCHEMES = (
     *(f"int{bits}-g{size}" for bits in (2, 3, 4, 5, 6) for size in (128, 64, 32)),
     *("int8", "int8-g64"),
