@@ -21,7 +21,7 @@ from ..integrations import skeleton
 from ..interface import LayerSpec
 from ..model.budget import Budget
 from ..model.plan import float_reason, make_plan
-from ..model.request import FLOAT, Default, SchemeRequest, parse_head, parse_scheme
+from ..model.request import FLOAT, Default, SchemeRequest, parse_embedding, parse_head, parse_scheme
 from ..model.size import SavedSize, check_format
 from ..scheme import Scheme
 from ..selection import Selector
@@ -56,7 +56,7 @@ class Job:
     ) -> None:
         self.format, self.skip, self.data = format or registry.FALLBACK, skip, calibration
         self.head = parse_head(head) if head else Default(self.format.default_head or FLOAT)
-        self.table = (parse_head(embedding, "embedding") or FLOAT) if embedding else None
+        self.table = parse_embedding(embedding) if embedding else None
         if self.table not in (None, FLOAT) and isinstance(self.format, SharedFormat):
             raise UsageError(
                 f"The format '{self.format.name}' keeps embeddings in float. Drop --embedding."

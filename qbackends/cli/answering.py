@@ -148,7 +148,7 @@ class Shared:
         return None if self.scheme is None or self.scheme == "float" else parse_scheme(self.scheme)
 
     def _load_options(self) -> dict[str, Any]:
-        from ..model.request import parse_head
+        from ..model.request import parse_embedding, parse_head
         from ..selection import Selector
 
         options: dict[str, Any] = {
@@ -159,9 +159,10 @@ class Shared:
             "device": self.device,
             "skip": self.skip or (),
         }
-        for name in ("head", "embedding"):
-            if (word := getattr(self, name)) is not None:
-                options[name] = parse_head(word, name)
+        if self.head is not None:
+            options["head"] = parse_head(self.head)
+        if self.embedding is not None:
+            options["embedding"] = parse_embedding(self.embedding)
         if (data := self.calibration) is not None:
             options["calibration"] = data if data == "self" else Path(data)
         return options

@@ -161,3 +161,8 @@ def parse_head(word: str, option: str = "head") -> Scheme | None:
         return Scheme.parse(word)
     except UsageError as error:
         raise UsageError(f"{error} For a float {option}, pass --{option} float.") from None
+
+
+def parse_embedding(word: str) -> Scheme | str:
+    """Read a command's ``--embedding``. "float" is kept, since None would let a size choose."""
+    return parse_head(word, "embedding") or FLOAT

@@ -19,6 +19,7 @@ import qbackends
 from api import chat, client_of, command, said, user
 from helpers import SMOLLM, run_python, tiny
 from qbackends.cli import app
+from qbackends.cli.answering import Shared
 from serving import PATIENCE, ROOT, wait_for
 
 PROMPT = "(?<!-)> "
@@ -196,3 +197,8 @@ def test_the_documented_server_answers_and_finishes_on_sigterm(capsys, monkeypat
     assert "ended (length)" in log
     for unwanted in ("\x1b", "story", "Warning", "Traceback", "[transformers]"):
         assert unwanted not in log
+
+
+def test_a_float_embedding_stays_float_under_a_size(folder):
+    model, _ = Shared(str(folder), size="30 bits", embedding="float").load()
+    assert qbackends.report(model).plan["model.embed_tokens"] is None
