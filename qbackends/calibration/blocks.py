@@ -21,14 +21,18 @@ def find(module: nn.Module, layers: Collection[nn.Module]) -> Iterator[nn.Module
             yield child
 
 
+def tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors among a module's arguments or results, however they are nested."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors(item)
+
+
 def first_tensor(value: Any) -> Tensor | None:
     """The hidden states among a module's arguments or results: the first float tensor."""
-    if isinstance(value, Tensor):
-        return value if value.is_floating_point() else None
-    items = value.values() if isinstance(value, Mapping) else value
-    if isinstance(value, Mapping | tuple | list):
-        return next((found for item in items if (found := first_tensor(item)) is not None), None)
-    return None
+    return next((tensor for tensor in tensors(value) if tensor.is_floating_point()), None)
 
 
 class ResidualProbe:

@@ -14,7 +14,6 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from ..errors import CalibrationError, Error, describe
 from .data.batches import Batch
 from .temporary import plain_modes
 
@@ -31,16 +30,11 @@ class Pass(greenlet):
 
     def run(self) -> None:
         batch = self.pair.batch
-        try:
+        with batch.blamed(
+            "The model fails on a batch of the calibration data",
+            "Give inputs that its forward accepts, or a shorter length if memory ran out.",
+        ):
             batch.run(self.model, self.device)
-        except (Error, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise CalibrationError(
-                f"The model fails on a batch of the calibration data ({batch}): "
-                f"{describe(error)}. Give inputs that its forward accepts, or a shorter length if "
-                "memory ran out."
-            ) from error
 
     def pause(self, stop: nn.Module, tensor: Tensor | None) -> None:
         """From inside the pass, wait at ``stop`` with its input until ``switch`` is called."""

@@ -8,7 +8,7 @@ product of its row sums and its column sums.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from ..errors import CalibrationError, Error, describe
+from ..errors import CalibrationError
 from ..methods.allocation import Sensitivity
 from ..methods.hessian import DAMPING, Hessian
 from ..model.plan import find_heads, module_names
@@ -134,16 +134,11 @@ def measure(
         torch.enable_grad(),
     ):
         for batch in track(batches, "Measuring sensitivity", "batch"):
-            try:
+            with batch.blamed(
+                "A size needs a forward and a backward pass, and the model fails on a batch",
+                "Give calibration data that its forward accepts, or a scheme instead of a size.",
+            ):
                 _backward(batch.run(model, device), batch, has_head, anchor, generator)
-            except (Error, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                raise CalibrationError(
-                    f"A size needs a forward and a backward pass, and the model fails on a batch "
-                    f"({batch}): {describe(error)}. Give calibration data that its forward "
-                    "accepts, or a scheme instead of a size."
-                ) from error
     return {module: found for module, total in sums.items() if (found := total.result())}
 
 
@@ -161,7 +156,7 @@ def _backward(
     result: Any, batch: Batch, has_head: bool, anchor: Tensor, generator: torch.Generator
 ) -> None:
     logits = getattr(result, "logits", None) if has_head else None
-    outputs = [y for y in _tensors(result if logits is None else logits) if y.requires_grad]
+    outputs = [y for y in blocks.tensors(result if logits is None else logits) if y.requires_grad]
     noises = []
     for y in map(Tensor.detach, outputs):
         signs = torch.empty(y.shape, dtype=torch.int8, device="cpu").random_(2, generator=generator)
@@ -180,11 +175,3 @@ def _backward(
         noises.append(noise.to(y.dtype))
     if outputs:
         torch.autograd.backward(outputs, noises, inputs=[anchor])
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)

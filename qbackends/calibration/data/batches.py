@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ...errors import CalibrationError, Error, describe
 
 BATCH_TOKENS = 2048
 
@@ -29,6 +32,16 @@ class Batch:
     def run(self, model: nn.Module, device: torch.device) -> Any:
         """Call ``model`` on a copy of the arguments, since it may write into them."""
         return model(*_copy(self.args, device), **_copy(self.kwargs, device))
+
+    @contextmanager
+    def blamed(self, problem: str, remedy: str) -> Iterator[None]:
+        """Turn a model's own error into a CalibrationError that describes this batch."""
+        try:
+            yield
+        except (Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CalibrationError(f"{problem} ({self}): {describe(error)}. {remedy}") from error
 
     @property
     def tokens(self) -> int:
