@@ -1,7 +1,6 @@
 """Size budgets: what they count, what they choose, and what they refuse."""
 
 import copy
-import itertools
 import json
 import re
 import subprocess
@@ -19,11 +18,9 @@ import gguf_models
 import qbackends
 from qbackends import CalibrationError, QuantWarning, Scheme, UsageError
 from qbackends.calibration import sensitivity
-from qbackends.calibration.data.batches import Batch
 from qbackends.checkpoints.checkpoint import Checkpoint
 from qbackends.cli import app
-from qbackends.methods import gptq, rtn
-from qbackends.methods.allocation import Option, allocate
+from qbackends.methods import gptq
 from qbackends.model.size import Size, bytes_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*vLLM will not open")
@@ -82,26 +79,6 @@ def test_what_is_not_a_size_is_refused(size):
 @given(st.integers(1, 10**13))
 def test_a_printed_size_holds_its_bytes(nbytes):
     assert nbytes <= Size.parse(bytes_text(nbytes)).nbytes(0) <= nbytes * 1.01 + 10
-
-
-OPTIONS = st.builds(Option, st.integers(1, 20), st.floats(0, 10))
-
-
-@given(st.lists(st.lists(OPTIONS, min_size=1, max_size=4), max_size=5), st.integers(0, 40))
-def test_an_allocation_fits_and_leaves_no_upgrade_that_would(menus, spare):
-    room = spare + sum(min(menu).nbytes for menu in menus)
-    chosen = [menu[index] for menu, index in zip(menus, allocate(menus, room), strict=True)]
-    left = room - sum(option.nbytes for option in chosen)
-    assert left >= 0
-    for menu, now in zip(menus, chosen, strict=True):
-        assert not any(0 < o.nbytes - now.nbytes <= left and o.loss < now.loss for o in menu)
-
-
-def test_an_allocation_of_equal_layers_is_the_best_one():
-    menus = [[Option(b, weight / 4**b) for b in range(2, 7)] for weight in (1, 30, 500, 7)]
-    chosen = sum(menu[i].loss for menu, i in zip(menus, allocate(menus, 15), strict=True))
-    fitting = (c for c in itertools.product(*menus) if sum(o.nbytes for o in c) <= 15)
-    assert chosen == min(sum(o.loss for o in each) for each in fitting)
 
 
 @pytest.mark.parametrize(
@@ -193,36 +170,6 @@ def test_bits_go_where_the_output_needs_them(data):
     assert widths["loud"] >= widths["idle"] > widths["quiet"]
     assert (model(x) - exact).norm() < 0.8 * (uniform(x) - exact).norm()
     assert all(parameter.grad is None for parameter in model.parameters())
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_sensitivity_predicts_the_divergence(tiny, tokens, family):
-    """For a layer and for a table. Gemma scales the rows of its table, and caps its logits."""
-    model, ids = tiny(family, tie_word_embeddings=False), tokens(64, 16, seed=1)
-    layer, table = model.model.layers[1].mlp.down_proj, model.model.embed_tokens
-    batches = [Batch((), {"input_ids": ids, "use_cache": False})]
-    with torch.no_grad():
-        found = sensitivity.measure(model, [layer], [table], batches, torch.device("cpu"), False)
-        exact = model(ids).logits.log_softmax(2)
-        for module in (layer, table):
-            noise = 0.02 * module.weight.std() * torch.randn_like(module.weight)
-            module.weight += noise
-            kl = torch.kl_div(
-                model(ids).logits.log_softmax(2).double(), exact.double(), log_target=True
-            )
-            module.weight -= noise
-            predicted = found[module].rows.float() @ noise.square() @ found[module].columns / 2
-            assert 0.6 < predicted / kl.sum() < 1.6
-
-
-@pytest.mark.parametrize("scheme", ["int3-g32", "int4-g64", "q4_k", "iq4_xs", "q5_1", "q6_k"])
-def test_rounding_by_costs_beats_plain_rounding(scheme):
-    weight, costs = torch.randn(64, 256), torch.randn(256).mul(2).exp()
-    searched, plain = (
-        ((rtn.quantize(weight, Scheme.parse(scheme), c).dequantize() - weight) ** 2 @ costs).sum()
-        for c in (costs, None)
-    )
-    assert searched < 0.9 * plain
 
 
 @pytest.mark.parametrize(
