@@ -9,7 +9,7 @@ from .shrinking import Shrinking, weight_bytes
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::qbackends.QuantWarning")]
 TEXTS = {"wikitext": "WikiText KL", "chat": "chat KL", "code": "code KL"}
-WINDOWS = {models.SMALL: 32, models.SIZES["1.7B"]: 16}
+WINDOWS = {models.SMALL: 32, models.SIZES["1.7B"]: 32}
 """Of 512 calibration tokens. The other models get 8."""
 
 

@@ -102,7 +102,7 @@ def read(
         if isinstance(data, str) and data == "self":
             data, length = _write_texts(model, targets, empty), None  # they are already cut to fit
         with distributed.together():
-            found = sources.samples(model, data, tokenizer, length, samples or SAMPLES)
+            found = sources.samples(model, data, tokenizer, length, samples or SAMPLES, spread=True)
     found, keys = _share(found)
     return replace(empty, samples=found, keys=keys)
 

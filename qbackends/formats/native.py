@@ -5,6 +5,7 @@ It holds any model. ``nn.state`` defines a layer's entries, since they are also 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,6 +64,10 @@ class Native(Format):
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         return state.entries(weight)
+
+    def budget_schemes(self, is_expert: bool) -> Sequence[str]:
+        # IQ4_XS would lose less still, but it decodes at half the speed.
+        return (*super().budget_schemes(is_expert), "q4_k", "q5_k")
 
     def tie_bytes(self, scheme: Scheme) -> int:
         return int(state.header(scheme, 1, False).nbytes)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 from torch import Tensor
 
 from ..errors import UsageError
 from ..scheme import Scheme
 from ..weight import QuantWeight
-from .hessian import DAMPING, TIED_DAMPING, Hessian
 
 
 class Method(ABC):
@@ -62,11 +60,6 @@ class Statistics:
     cross: Tensor | None = None
     shareable: bool = True
     is_tied: bool = False
-
-    @cached_property
-    def hessian(self) -> Hessian:
-        """``gram``, damped and factored once for all the layers that share it."""
-        return Hessian.factor(self.gram, self.tokens, TIED_DAMPING if self.is_tied else DAMPING)
 
     def drift(self, weight: Tensor, rows: slice) -> Tensor:
         """EᵀX [2, rows, in] for some rows of the layer's ``weight``."""

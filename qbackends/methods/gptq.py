@@ -1,22 +1,26 @@
 """GPTQ (Frantar et al., 2022), which minimizes the error in a layer's outputs on real inputs.
 
-This version adds a search for clipping ranges, and refines codes and scales after the first sweep.
-Columns are rounded in the Hessian's order, but each keeps the grid of its own group, so the
-result has no permutation. The loops hold weights as [in, rows], where a column is contiguous.
+This version rounds a group at a time, and searches for each group's grid only when its turn comes,
+so that the grid fits the weights as earlier errors have shifted them. It then refines codes and
+scales. The result has no permutation. The loops hold weights as [in, rows], where a column is
+contiguous.
 """
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from .. import bitpack
+from ..codebooks import MULTIPLIERS
 from ..scheme import FEATURES, Scheme
 from ..weight import QuantWeight
 from . import grid
 from .base import Method, Statistics
-from .hessian import Hessian
+from .hessian import DAMPING, TIED_DAMPING, Hessian
 from .search import search
 
 _CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
@@ -38,7 +42,8 @@ class Gptq(Method):
     ) -> QuantWeight:
         assert statistics is not None
         drift = None if statistics.cross is None else partial(statistics.drift, weight)
-        return quantize(weight, scheme, statistics.hessian, drift)
+        damping = TIED_DAMPING if statistics.is_tied else DAMPING
+        return quantize(weight, scheme, statistics.gram, statistics.tokens, drift, damping)
 
 
 GPTQ = Gptq()
@@ -48,16 +53,20 @@ GPTQ = Gptq()
 def quantize(
     weight: Tensor,
     scheme: Scheme,
-    hessian: Hessian,
+    gram: Tensor,
+    tokens: int,
     drift: Callable[[slice], Tensor] | None = None,
+    damping: float = DAMPING,
 ) -> QuantWeight:
     """Quantize a finite float [out, in] matrix so that its outputs change least.
 
+    ``gram`` is XᵀX for its inputs X, which are so many ``tokens``.
     ``drift`` gives, for a run of rows, the argument of ``Hessian.regress``: the error that earlier
     layers have caused in those outputs. The weights are then adjusted to cancel it.
     """
     GPTQ.check(scheme)
     rows, width = weight.shape
+    hessian = Hessian.factor(gram, tokens, damping, scheme.group_width(width))
     step = max(1, (_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS) // width)
     parts = []
     for start in range(0, rows, step):
@@ -74,57 +83,61 @@ def quantize(
 def _solve(
     ideal: Tensor, nonzero: Tensor, scheme: Scheme, hessian: Hessian
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Packed codes, and the tensors of their grids. Groups not in ``nonzero`` stay at zero."""
-    width = ideal.shape[1]
-    scales, zeros = search(ideal, hessian.costs(), scheme)
-    zeros = zeros * nonzero if scheme.offsets else zeros
-    scales, zeros, tensors = grid.storable(scales * nonzero, zeros, scheme, width)
-    if scheme.offsets:  # once they are taken off, the errors are those of a zero point of 0
-        ideal = ideal - zeros.repeat_interleave(scheme.group_width(width), dim=1)[:, :width]
-        zeros = torch.zeros_like(zeros)
-    state = _Solver(ideal, scales, zeros, scheme)
+    """Packed codes, and the tensors of their grids."""
+    state = _Solver(ideal, nonzero, scheme)
     state.sweep(hessian)
-    if scheme.bits < 8:
+    if scheme.bits < 8 and (scheme.codebook or scheme.multipliers):
+        state.descend(hessian.matrix)
+    elif scheme.bits < 8:
         for _ in range(_REFINEMENTS):
-            if not (scheme.codebook or scheme.multipliers):
-                state.refit_scales(hessian.matrix)
-                tensors["scales"] = state.scales.T
+            state.refit_scales(hessian.matrix)
             state.descend(hessian.matrix)
-    return bitpack.pack(state.codes().T, scheme.bits), tensors
+    return bitpack.pack(state.codes().T, scheme.bits), state.tensors()
 
 
 class _Solver:
     """The state of a solve: choices and errors [in, rows], and their grids [groups, rows].
 
     A choice is a code less its zero point or, with a code book, the code itself. ``ideal`` holds
-    the float weights to approximate, and an error is its value less the dequantized one.
+    the float weights to approximate, less any offsets, and an error is its value less the
+    dequantized one. With offsets, ``zeros`` holds those. Groups not in ``nonzero`` stay at zero.
     """
 
-    def __init__(self, ideal: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
-        self.scheme = scheme
-        self.size = scheme.group_width(ideal.shape[1])
-        self.ideal, self.scales, self.zeros = (t.T.contiguous() for t in (ideal, scales, zeros))
+    def __init__(self, ideal: Tensor, nonzero: Tensor, scheme: Scheme) -> None:
+        self.scheme, self.nonzero, width = scheme, nonzero, ideal.shape[1]
+        self.size = scheme.group_width(width)
+        self.floats: dict[str, Tensor] = {}
+        if scheme.multipliers:  # a block's groups are rounded far apart, so its floats come first
+            groups = grid.grouped(ideal, scheme)
+            widest = grid.fit(groups.amin(2) * nonzero, groups.amax(2) * nonzero, scheme)
+            self.floats = grid.storable(*widest, scheme, width)[2]
+        self.ideal = ideal.T.clone(memory_format=torch.contiguous_format)
+        self.scales, self.zeros = ideal.new_empty(2, *nonzero.T.shape)
         self.choices = torch.empty_like(self.ideal)
         self.errors = torch.empty_like(self.ideal)
 
     def codes(self) -> Tensor:
         """The codes [in, rows], as float32."""
-        if self.scheme.codebook:
+        if self.scheme.codebook or self.scheme.offsets:
             return self.choices
         zeros = self.zeros.repeat_interleave(self.size, dim=0)
         return zeros[: len(self.choices)].add_(self.choices)
 
-    def _rounder(self) -> Callable[[int, Tensor, Tensor], None]:
-        """For the present scales, a function that rounds a column and writes out its error.
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that store the grids."""
+        grids = self.scales.T.contiguous(), self.zeros.T.contiguous()
+        return grid.storable(*grids, self.scheme, len(self.ideal), self.floats)[2]
+
+    def _rounder(self, group: int) -> Callable[[int, Tensor, Tensor], None]:
+        """For a group's present grid, a function that rounds a column and writes out its error.
 
         Columns go one by one, so each operator here is launched millions of times for a model.
         """
-        scheme, levels, top = self.scheme, self.scheme.levels, (1 << self.scheme.bits) - 1
-        parts = self.scales, grid.divisor(self.scales), self.zeros, -self.zeros, top - self.zeros
-        groups = list(zip(*parts, strict=True))
+        scheme, levels, scales = self.scheme, self.scheme.levels, self.scales[group]
+        zeros = torch.zeros_like(scales) if scheme.offsets else self.zeros[group]
+        divisors, lowest, highest = grid.divisor(scales), -zeros, (1 << scheme.bits) - 1 - zeros
 
         def round_column(column: int, wanted: Tensor, error: Tensor) -> None:
-            scales, divisors, zeros, lowest, highest = groups[column // self.size]
             steps = torch.div(wanted, divisors, out=self.choices[column])
             if levels is None:
                 steps.round_().clamp_(lowest, highest)
@@ -134,17 +147,44 @@ class _Solver:
 
         return round_column
 
+    def _choose_grid(self, group: int, target: Tensor, costs: Tensor) -> None:
+        """Give ``group`` the grid that rounds ``target`` [size, rows] best."""
+        scheme, nonzero = self.scheme, self.nonzero[:, group, None]
+        block = group * self.size // scheme.block_width(len(self.ideal))
+
+        def stored(values: Tensor, name: str) -> Tensor:
+            if scheme.multipliers is None:
+                return values * nonzero
+            floats = self.floats[name][:, block, None]
+            return grid.multiples(values * nonzero, floats, MULTIPLIERS[scheme.multipliers])[1]
+
+        def snap(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+            return stored(scales, "scales"), stored(zeros, "offsets") if scheme.offsets else zeros
+
+        scales, zeros = search(target.T, costs, scheme, snap)
+        self.scales[group], self.zeros[group] = scales[:, 0], zeros[:, 0]
+        if scheme.offsets:
+            self.ideal[group * self.size : (group + 1) * self.size] -= self.zeros[group]
+
     def sweep(self, hessian: Hessian) -> None:
         """Round each column in turn, shifted to compensate for the errors before it."""
-        order, errors = hessian.order.tolist(), torch.empty_like(self.ideal)
-        round_column = self._rounder()
-        for start in range(0, len(order), _SPAN):
-            span = slice(start, start + _SPAN)
-            feedback = (hessian.root[: span.stop, span] / hessian.root.diagonal()[span]).T
-            wanted = self.ideal[hessian.order[span]].addmm_(feedback[:, :start], errors[:start])
-            near, recent = feedback[:, span].contiguous(), errors[span]
-            for i, column in enumerate(order[span]):
-                round_column(column, wanted[i].addmv_(recent[:i].T, near[i, :i]), recent[i])
+        errors, diagonal, start = torch.empty_like(self.ideal), hessian.root.diagonal(), 0
+        for group, members in groupby(hessian.order.tolist(), lambda column: column // self.size):
+            columns = list(members)
+            run = slice(start, start + len(columns))
+            feedback = (hessian.root[: run.stop, run] / diagonal[run]).T
+            wanted, near = feedback[:, :start] @ errors[:start], feedback[:, run].contiguous()
+            # The weights at which the group would cost least, if it needed no rounding.
+            shift = solve_triangular(near, wanted, upper=False) if start else wanted
+            self._choose_grid(group, self.ideal[hessian.order[run]] + shift, diagonal[run].square())
+            wanted += self.ideal[hessian.order[run]]
+            round_column, own = self._rounder(group), errors[run]
+            for first in range(0, len(columns), _SPAN):
+                span = slice(first, first + _SPAN)
+                wanted[span].addmm_(near[span, :first], own[:first])
+                for i, column in enumerate(columns[span], first):
+                    round_column(column, wanted[i].addmv_(own[first:i].T, near[i, first:i]), own[i])
+            start = run.stop
         self.errors[hessian.order] = errors
 
     def refit_scales(self, matrix: Tensor) -> None:
@@ -160,7 +200,7 @@ class _Solver:
 
     def descend(self, matrix: Tensor) -> None:
         """Coordinate descent: give each column in turn its best codes, with all others fixed."""
-        round_column = self._rounder()
+        rounders = [self._rounder(group) for group in range(len(self.scales))]
         for start in range(0, len(matrix), _SPAN):
             span = slice(start, start + _SPAN)
             pull = matrix[span] / matrix.diagonal()[span, None]
@@ -169,4 +209,5 @@ class _Solver:
             pull[:, span] = 0
             wanted = torch.addmm(self.ideal[span], pull, self.errors)
             for i in range(len(near)):
+                round_column = rounders[(start + i) // self.size]
                 round_column(start + i, wanted[i].addmv_(recent.T, near[i]), recent[i])

@@ -3,7 +3,8 @@
 A grid is a float32 scale and a zero point. For a scheme with offsets, ``zeros`` holds the offsets.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -64,8 +65,21 @@ def encode(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Ten
 
 def nearest(steps: Tensor, levels: tuple[float, ...]) -> Tensor:
     """The code of the level that is nearest to each of ``steps``, as float32."""
+    if by_half := _by_half_step(levels):  # a look-up takes a fifth of the time of a search
+        reach = len(by_half) // 2
+        halves = (2 * steps).nan_to_num_().ceil_().clamp_(-reach, reach).add_(reach).int()
+        return table(by_half, steps.device).index_select(0, halves.flatten()).view(steps.shape)
     codes, borders = (table(part, steps.device) for part in _ranked(levels))
     return codes[torch.bucketize(steps.contiguous(), borders)]
+
+
+@cache
+def _by_half_step(levels: tuple[float, ...]) -> tuple[float, ...]:
+    """If the levels are small integers, the code nearest to each multiple of 1/2 around zero."""
+    if not all(isinstance(level, int) for level in levels):
+        return ()
+    (codes, borders), reach = _ranked(levels), 2 * int(largest(levels))
+    return tuple(float(codes[bisect_left(borders, half / 2)]) for half in range(-reach, reach + 1))
 
 
 @cache
@@ -80,49 +94,61 @@ def decode(codes: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     """The value of each float32 code at a scale of 1, before any offset."""
     if scheme.levels is None:
         return codes if scheme.offsets else codes - zeros
-    return table(scheme.levels, codes.device)[codes.long()]
+    levels = table(scheme.levels, codes.device)
+    return levels.index_select(0, codes.int().flatten()).view(codes.shape)
 
 
 def storable(
-    scales: Tensor, zeros: Tensor, scheme: Scheme, width: int
+    scales: Tensor,
+    zeros: Tensor,
+    scheme: Scheme,
+    width: int,
+    floats: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The nearest grids that the scheme can store, and the tensors that store them."""
+    """The nearest grids that the scheme can store, and the tensors that store them.
+
+    Two-level scales keep the blocks' "scales" and "offsets" in ``floats``, if it is given.
+    """
     tensors = {"scales": scales}
     if not scheme.symmetric:
         tensors |= {"offsets": zeros} if scheme.offsets else {"zeros": zeros.to(torch.uint8)}
-    if scheme.multipliers is not None:
-        kind = MULTIPLIERS[scheme.multipliers]
-        count = -(-scheme.block_width(width) // scheme.group_width(width))
-        scales, tensors["scales"], tensors["multipliers"] = _two_levels(scales, kind, count)
-        if scheme.offsets:
-            zeros, tensors["offsets"], tensors["offset_multipliers"] = _two_levels(
-                zeros, kind, count
-            )
-    return scales, zeros, tensors
+    if scheme.multipliers is None:
+        return scales, zeros, tensors
+    kind, groups = MULTIPLIERS[scheme.multipliers], scales.shape[1]
+    count = -(-scheme.block_width(width) // scheme.group_width(width))
+    products = {"offsets": zeros}
+    for name, values in list(tensors.items()):
+        blocks = torch.unflatten(pad(values, (0, -groups % count)), 1, (-1, count))
+        tensors[name] = floats[name] if floats else _block_floats(blocks, kind)
+        codes, multiplied = multiples(blocks, tensors[name][..., None], kind)
+        products[name] = multiplied.flatten(1)[:, :groups]
+        packed = bitpack.pack(codes.flatten(1)[:, :groups], kind.bits)
+        tensors["multipliers" if name == "scales" else "offset_multipliers"] = packed
+    return products["scales"], products["offsets"], tensors
 
 
-def _two_levels(values: Tensor, kind: Multipliers, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """``values`` [rows, groups] as a float for each ``count`` groups, times a multiplier for each
-    group. It gives their products, the floats and the packed multipliers."""
-    groups = values.shape[1]
-    blocks = torch.unflatten(pad(values, (0, -groups % count)), 1, (-1, count))
-    low, high = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
+def _block_floats(blocks: Tensor, kind: Multipliers) -> Tensor:
+    """The float [rows, blocks] whose multiples span each of ``blocks`` [rows, blocks, groups]."""
+    low, high = blocks.amin(2), blocks.amax(2)
+    if kind is MULTIPLIERS["e8m0"]:  # powers of two have all the range already
+        return torch.ones_like(low)
+    top = max(level for level in kind.levels if level > 0)
+    floats = fit_float16(divide(high.maximum(-low), top), slack=1.5)
+    return torch.where(high < -low, -floats, floats)
+
+
+def multiples(values: Tensor, floats: Tensor, kind: Multipliers) -> tuple[Tensor, Tensor]:
+    """The codes of the multipliers that take ``floats`` nearest to ``values``, and the products."""
     if kind is MULTIPLIERS["e8m0"]:
-        # Powers of two have all the range already. A scale may shrink by a seventh, not a third.
-        floats, steps = torch.ones_like(low), blocks.abs() * (9 / 7)
+        steps = values.abs() * (9 / 7)  # a scale may shrink by a seventh, not by a third
     else:
-        top = max(level for level in kind.levels if level > 0)
-        floats = fit_float16(divide(high.maximum(-low), top), slack=1.5)
-        floats = torch.where(high < -low, -floats, floats)
-        steps = blocks / divisor(floats)
+        steps = values / divisor(floats)
         if min(kind.levels) == 0:  # the codes of a symmetric grid can take the sign instead
             steps = steps.abs()
         least = min(level for level in kind.levels if level > 0)
         steps = steps.sign() * steps.abs().clamp(min=least)
     codes = nearest(steps, kind.levels)
-    products = table(kind.levels, values.device)[codes.long()] * floats
-    packed = bitpack.pack(codes.flatten(1)[:, :groups], kind.bits)
-    return products.flatten(1)[:, :groups], floats.squeeze(2), packed
+    return codes, table(kind.levels, values.device)[codes.long()] * floats
 
 
 def assemble(

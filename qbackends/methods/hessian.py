@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
+from torch.nn.functional import pad
 
 from ..constants import divide
 
 DAMPING = 0.01
-"""The share of the median diagonal that is added to every diagonal entry."""
+"""The least share of the median diagonal that is added to every diagonal entry."""
 TIED_DAMPING = 0.1
 """The same for a head that is also the embedding table, where every input counts alike."""
 SAMPLING = 0.25
@@ -24,7 +25,8 @@ class Hessian:
 
     Attributes:
         matrix: [in, in], damped, and divided by ``unit`` so that its median diagonal is about 1.
-        order: int64 [in], the columns in the order in which they are rounded.
+        order: int64 [in], the columns in the order in which they are rounded: the groups with the
+            largest inputs first, and so too within each group.
         root: upper triangular [in, in], with ``root @ root.T == matrix[order][:, order]``.
     """
 
@@ -34,21 +36,25 @@ class Hessian:
     unit: float
 
     @classmethod
-    def factor(cls, gram: Tensor, tokens: int, damping: float = DAMPING) -> Hessian:
-        """Damp and factor a finite XᵀX, which may be singular or zero.
+    def factor(
+        cls, gram: Tensor, tokens: int, damping: float = DAMPING, group: int | None = None
+    ) -> Hessian:
+        """Damp and factor a finite XᵀX, which may be singular or zero, for groups of this size.
 
         Correlations seen in few tokens are mostly chance, so the fewer there are for each
-        input, the closer the result is to plain rounding. A dead input is simply rounded.
+        input, the closer the result is to plain rounding. Otherwise errors would be pushed onto
+        inputs that are idle in this text, but not in the next. A dead input is simply rounded.
         """
         # With the mean for a unit, one token's massive activations would damp every input.
         live = gram.diagonal()[gram.diagonal() > 0]
         unit = max(float(live.median()), 1e-12 * float(live.max())) if len(live) else 1.0
         ridge = SAMPLING * len(gram) / tokens
+        damping += min(1, len(gram) / tokens) ** 0.5
+        last_first = _order(gram.diagonal(), group or len(gram)).flip(0)
         while True:
             matrix = divide(gram, unit)
             matrix.diagonal().mul_(1 + ridge).add_(damping)
             try:
-                last_first = _pivot_order(matrix)
                 lower = torch.linalg.cholesky(matrix[last_first[:, None], last_first])
             except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
                 if damping > 1e18:  # far above every entry, so the matrix cannot be finite
@@ -77,21 +83,9 @@ class Hessian:
         return change[self.order.argsort()].T
 
 
-def _pivot_order(matrix: Tensor) -> Tensor:
-    """The columns from the last to be rounded to the first.
-
-    This is activation order, made exact: a column's cost is the part of its input that the
-    columns after it cannot stand in for, and the cheapest go last, where nothing repairs them.
-    """
-    remaining = torch.arange(len(matrix), device=matrix.device)
-    step = max(32, len(matrix) // 16)
-    chosen = []
-    while len(remaining):
-        ranked = matrix.diagonal().argsort(stable=True)
-        cheap, rest = ranked[:step], ranked[step:]
-        lower = torch.linalg.cholesky(matrix[cheap[:, None], cheap])
-        explained = solve_triangular(lower, matrix[cheap[:, None], rest], upper=False)
-        matrix = matrix[rest[:, None], rest].addmm_(explained.T, explained, alpha=-1)
-        chosen.append(remaining[cheap])
-        remaining = remaining[rest]
-    return torch.cat(chosen)
+def _order(sizes: Tensor, group: int) -> Tensor:
+    """The smallest inputs go last, where nothing can compensate for their errors."""
+    totals = pad(sizes, (0, -len(sizes) % group)).view(-1, group).sum(1)
+    ranks = totals.argsort(descending=True, stable=True).argsort()
+    columns = sizes.argsort(descending=True, stable=True)
+    return columns[ranks[columns // group].argsort(stable=True)]

@@ -28,15 +28,22 @@ _SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".
 
 
 def samples(
-    model: nn.Module, data: Any, tokenizer: Any, length: int | None, windows: int | None
+    model: nn.Module,
+    data: Any,
+    tokenizer: Any,
+    length: int | None,
+    windows: int | None,
+    spread: bool = False,
 ) -> list[Batch]:
     """The samples in ``data``, each the arguments of one call to ``model``.
 
     Text is cut into windows of ``length`` tokens. Of text, files and datasets, only the first
-    ``windows`` windows' worth is read. Other model inputs are used whole.
+    ``windows`` windows' worth is read. Other model inputs are used whole. With ``spread``, one
+    long text gives windows from all through it, since its start may have only a topic or two.
     """
     kind = SentencePacker if sentence_transformers.is_model(model) else Packer
     packer = kind(model, tokenizer, length, windows)
+    packer.spreads = spread
     given, is_file = data, _names_a_file(data)
     source = f"'{data}'" if is_file else "The data"
     if is_file:

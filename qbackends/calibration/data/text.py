@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class Packer:
     """Joins documents, cuts them into windows of ``length`` tokens, and adds those to ``samples``.
 
     ``room`` is the number of tokens that are still wanted. It is infinite for all of the data.
+    With ``spreads``, a text that is far too long gives windows from all through it.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Packer:
         self.samples: list[Batch] = []
         self._pending: list[int] = []
         self._separator = ""
+        self.spreads = False
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -95,14 +98,24 @@ class Packer:
         """Add the windows that ``text`` completes. Its remainder waits for the next text."""
         if not text.strip():
             return
-        ids = self._pending + self._encode_start(self._separator + text, self.room)
-        self._separator = "" if text.endswith("\n") else "\n\n"
+        text, self._separator = self._separator + text, "" if text.endswith("\n") else "\n\n"
         before, after = self._special_tokens
         body = max(1, self.length - len(before) - len(after))
+        ids = self._encode_start(text, self.room)
+        if self.spreads and len(ids) > 2 * self.room > 0:
+            spread = self._spread(text, math.ceil(self.room / self.length), body)
+            ids = spread + ids[len(spread) :]
+        ids = self._pending + ids
         end = len(ids) - len(ids) % body
         for start in range(0, end, body):
             self._add_window([*before, *ids[start : start + body], *after])
         self._pending = ids[end:]
+
+    def _spread(self, text: str, count: int, size: int) -> list[int]:
+        """The first ``size`` tokens of each of ``count`` equal parts of ``text``."""
+        ends = [len(text) * part // count for part in range(count + 1)]
+        parts = (text[start:end] for start, end in pairwise(ends))
+        return [token for part in parts for token in self._encode_start(part, size)[:size]]
 
     def add_chat(self, chat: Chat) -> None:
         """Add the windows of a chat, which shares none. With no chat template, it is plain text."""
