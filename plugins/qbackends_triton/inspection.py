@@ -25,15 +25,18 @@ from triton.backends.compiler import GPUTarget
 import qbackends
 
 from . import launcher, tiles
-from .layout import Layout
+from .layout import FINE, Layout
 from .tiles import CARDS, Card, Variant
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # A group size shapes the code through the width of a plane and how many planes share a scale.
 # Larger groups differ from 256 only in a divisor, as 48 does from 16, and 96 from 32.
-# Every group that is no multiple of 16 is like 24, and every code book like NF4.
+# Every group that is no multiple of 16 is like 24, and every 4-bit code book like NF4.
 _GROUPS = (16, 32, 64, 128, 256, 0, 24)
-_LEVELS = qbackends.Scheme.parse("nf4").levels or ()
+_NAMED = (
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "q4_1", "q5_1", "mxfp4", "nvfp4", "fp8"),
+    *("e4m3-g128", "int4-g64-offset", "int8-g64-offset", "int3-g64-offset", "int6-g64-offset"),
+)
 _OUTPUTS = (1, 8192, 1 << 20)  # too few to fill any card, about enough, and enough for all
 
 _TENSOR_CORE = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
@@ -109,13 +112,19 @@ def _shuffles_operands(ptx: str) -> bool:
     return bool(re.search(r"shfl\.sync|st\.shared|stmatrix", ptx.rpartition("mma.sync")[0]))
 
 
+def layout_of(scheme: str) -> Layout:
+    cpu = torch.device("cpu")
+    return Layout.of(qbackends.LayerSpec(qbackends.Scheme.parse(scheme), 4096, 1, cpu, _DTYPES[0]))
+
+
 def chosen(card: Card, full: bool) -> list[Variant]:
     """All variants, or the first of each kernel for float16 and int4 in groups of 128."""
     if not full:
         usual = tiles.variants(card, Layout(4, 128), torch.float16, _OUTPUTS[-1])
         return list({variant.kernel: variant for variant in reversed(usual)}.values())[::-1]
-    layouts = [Layout(*kind) for kind in itertools.product((4, 8, 3, 2), _GROUPS, (False, True))]
-    layouts += [Layout(4, group, levels=_LEVELS) for group in _GROUPS]
+    layouts = [Layout(*kind) for kind in itertools.product((4, 8, 3, 2, 5, 6), _GROUPS, (0, FINE))]
+    layouts += [Layout(4, group, codebook="nf4") for group in _GROUPS]
+    layouts += map(layout_of, _NAMED)
     kinds = itertools.product(layouts, _DTYPES, _OUTPUTS)
     found = (variant for kind in kinds for variant in tiles.variants(card, *kind))
     return list(dict.fromkeys(found))

@@ -52,8 +52,9 @@ def build(variant: Variant, target: GPUTarget, spills: Callable[[Any], int]) -> 
         "num_stages": variant.stages,
         "enable_fp_fusion": True,
     }
-    if variant.kernel == "gather":  # only a debug build keeps its assertion
-        options |= {"debug": True, "sanitize_overflow": False}
+    if variant.kernel == "gather":
+        # Only a debug build keeps its assertion. An offset is added unfused, for torch's own bits.
+        options |= {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
     source = ASTSource(function, signature, constants, aligned)
     compiled = triton.compile(source, target, options)
     if target.backend == "cuda" and spills(compiled):

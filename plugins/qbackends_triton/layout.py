@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,20 @@ from torch.nn.functional import pad
 import qbackends
 
 _BLOCK_CODES = 1 << 24  # the most codes that are held unpacked at once
+
+# The flags of ``Layout.grid``. The last three are the kinds of multiplier.
+FINE, OFFSETS, INTEGER, E8M0, E4M3 = 1, 2, 4, 8, 16
+BLOCK = 256
+"""The inputs that share a float where the multipliers are integers. Otherwise a row does."""
+_MULTIPLIERS = {
+    "uint4": (INTEGER, 4, 0),
+    "uint6": (INTEGER, 6, 0),
+    "int6": (INTEGER, 6, 32),
+    "int8": (INTEGER, 8, 128),
+    "e8m0": (E8M0, 8, 0),
+    "e4m3": (E4M3, 8, 0),
+}
+"""The flag of each, its bits, and the code that stands for an integer 0."""
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -32,20 +47,29 @@ class Layout:
 
     Attributes:
         group: inputs that share a scale, or 0 for a whole row.
-        fine: the scales need all of float32, so their lowest bytes are stored apart.
-        levels: the code book, or nothing for an integer scheme.
+        grid: flags for the form of the scales, which ``pack_grids`` describes.
+        codebook: the name of the code book, or None for an integer scheme.
     """
 
     bits: int
     group: int
-    fine: bool = False
-    levels: tuple[float, ...] = ()
+    grid: int = 0
+    codebook: str | None = None
 
     @classmethod
     def of(cls, spec: qbackends.LayerSpec, fine: bool = False) -> Layout:
+        """``fine`` says whether ``pack_grids`` gave a second tensor."""
         scheme, width = spec.scheme, spec.in_features
         group = scheme.group_width(width) * (scheme.groups(width) > 1)
-        return cls(scheme.bits, group, fine, scheme.levels or ())
+        second = _MULTIPLIERS[scheme.multipliers][0] if scheme.multipliers else FINE * fine
+        return cls(scheme.bits, group, second | OFFSETS * scheme.offsets, scheme.codebook)
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The table of a 4-bit code book. FP8 needs none, since its bits are moved into a float."""
+        if self.codebook is None or self.bits != 4:
+            return ()
+        return qbackends.Scheme(4, codebook=self.codebook).levels or ()
 
     @property
     def planes(self) -> int:
@@ -69,6 +93,11 @@ class Layout:
         return self.planes // math.gcd(self.group // self.plane, self.planes)
 
     @property
+    def registers(self) -> int:
+        """The registers that hold one output's scales and offsets for a chunk."""
+        return self.runs * (1 + bool(self.grid & OFFSETS) + bool(self.grid & ~OFFSETS))
+
+    @property
     def chunk(self) -> int:
         """The inputs in a chunk."""
         return self.planes * self.plane
@@ -90,48 +119,86 @@ def pack_codes(weight: qbackends.QuantWeight, layout: Layout) -> Tensor:
 def unpack_codes(packed: Tensor, layout: Layout, width: int) -> Tensor:
     """The inverse of ``pack_codes``: the canonical int32 [out, words]."""
     outputs, bits = packed.shape[1], layout.bits
-    stream = packed.new_empty((outputs, 4 * ceil_div(width * bits, 32)), dtype=torch.uint8)
+    words = packed.new_empty((outputs, ceil_div(width * bits, 32)), dtype=torch.int32)
     for rows in _blocks(outputs, width):
         block = packed[:, rows].transpose(0, 1)
         planes = [(block >> plane * bits).byte() for plane in range(layout.planes)]
-        codes = (torch.stack(planes, 2).flatten(1) & (1 << bits) - 1)[:, :width]
-        # Eight codes fill `bits` bytes of the stream.
-        eights = pad(codes, (0, -width % 32)).unflatten(1, (-1, 8))
-        parts = eights.new_zeros((*eights.shape[:2], bits))
-        for position, code in enumerate(eights.unbind(2)):
-            byte, shift = divmod(position * bits, 8)
-            parts[..., byte] |= code << shift
-            if shift + bits > 8:
-                parts[..., byte + 1] |= code >> 8 - shift
-        stream[rows] = parts.flatten(1)[:, : stream.shape[1]]
-    return stream.view(torch.int32)
+        words[rows] = _bit_stream(torch.stack(planes, 2).flatten(1)[:, :width], bits)
+    return words
+
+
+def _bit_stream(codes: Tensor, bits: int) -> Tensor:
+    """The low ``bits`` of uint8 [rows, count] as canonical int32 words. Eight fill whole bytes."""
+    count = codes.shape[1]
+    eights = pad(codes & (1 << bits) - 1, (0, -count % 32)).unflatten(1, (-1, 8))
+    parts = eights.new_zeros((*eights.shape[:2], bits))
+    for position, code in enumerate(eights.unbind(2)):
+        byte, shift = divmod(position * bits, 8)
+        parts[..., byte] |= code << shift
+        if shift + bits > 8:
+            parts[..., byte + 1] |= code >> 8 - shift
+    return parts.flatten(1).view(torch.int32)[:, : ceil_div(count * bits, 32)].contiguous()
 
 
 def pack_grids(weight: qbackends.QuantWeight) -> tuple[Tensor, Tensor | None]:
-    """int32 [groups, out]: each float32 scale, with the zero point as its lowest byte.
+    """The float32 scales as int32 [blocks, out], and any uint8 [groups, out] that go with them.
 
-    One word serves a group because the GPU copies nothing narrower asynchronously. The byte
-    is free in a scale that came from 16 bits. If any is not, they all follow as uint8.
-    A code book has no zero point, so its scales stay whole.
+    A plain integer scheme has its zero point as each scale's lowest byte. One word then serves a
+    group, which matters because the GPU copies nothing narrower asynchronously. The byte is free
+    in a scale that came from 16 bits. If any is not, the second tensor has them all (FINE).
+
+    Other schemes keep their scales whole, and the second tensor has any multipliers. With OFFSETS,
+    each entry of both tensors is a pair, the scale's and the offset's, so that one load gets both.
     """
-    words = _transposed(weight.scales.float()).view(torch.int32)
-    if weight.scheme.codebook:
+    scheme = weight.scheme
+    words = _paired(weight.scales.float(), weight.offsets).view(torch.int32)
+    if scheme.multipliers:
+        codes = (weight.multipliers, weight.offset_multipliers)
+        return words, _paired(*(t if t is None else _multipliers(weight, t) for t in codes))
+    if not _hides_zeros(scheme):
         return words, None
     lowest = (words & 0xFF).to(torch.uint8)
     words &= -0x100
-    words |= 1 << weight.scheme.bits - 1 if weight.zeros is None else weight.zeros.T
+    words |= 1 << scheme.bits - 1 if weight.zeros is None else weight.zeros.T
     return words, lowest if bool(lowest.any()) else None
 
 
-def unpack_grids(
-    grids: Tensor, fine: Tensor | None, scheme: qbackends.Scheme
-) -> tuple[Tensor, Tensor | None]:
-    """The inverse of ``pack_grids``: float32 scales, and any uint8 zero points; [out, groups]."""
-    words = grids if scheme.codebook else grids & -0x100
-    if fine is not None:
-        words |= fine
-    zeros = None if scheme.symmetric else _transposed((grids & 0xFF).to(torch.uint8))
-    return _transposed(words).view(torch.float32), zeros
+def unpack_grids(grids: Tensor, fine: Tensor | None, scheme: qbackends.Scheme) -> dict[str, Tensor]:
+    """The inverse of ``pack_grids``, by the names of a QuantWeight's fields. Floats are float32."""
+    tensors = {"zeros": _transposed((grids & 0xFF).to(torch.uint8))} if scheme.has_zeros else {}
+    if _hides_zeros(scheme):
+        grids = grids & -0x100 if fine is None else grids & -0x100 | fine
+    for name, words in zip(("scales", "offsets"), _halves(grids), strict=False):
+        tensors[name] = words.view(torch.float32)
+    if scheme.multipliers and fine is not None:
+        _, bits, zero = _MULTIPLIERS[scheme.multipliers]
+        for name, values in zip(("multipliers", "offset_multipliers"), _halves(fine), strict=False):
+            tensors[name] = _bit_stream(values + zero, bits)
+    return tensors
+
+
+def _hides_zeros(scheme: qbackends.Scheme) -> bool:
+    return not (scheme.codebook or scheme.offsets or scheme.multipliers)
+
+
+def _multipliers(weight: qbackends.QuantWeight, packed: Tensor) -> Tensor:
+    """uint8 [out, groups]: a small float's code, or an integer in two's complement."""
+    _, bits, zero = _MULTIPLIERS[weight.scheme.multipliers or ""]
+    groups = weight.scheme.groups(weight.in_features)
+    # They are packed as a weight's codes are.
+    codes = qbackends.QuantWeight(qbackends.Scheme(bits), groups, packed, weight.scales[:, :1])
+    return codes.codes() - zero
+
+
+def _paired(first: Any, second: Tensor | None) -> Tensor:
+    """[out, columns] -> new [columns, out], or with ``second``, [columns, out, 2]."""
+    if second is None:
+        return _transposed(first)
+    return torch.stack([first.T, second.T.to(first.dtype)], 2).contiguous()
+
+
+def _halves(pairs: Tensor) -> list[Tensor]:
+    return [_transposed(part) for part in (pairs.unbind(2) if pairs.ndim == 3 else [pairs])]
 
 
 def _transposed(matrix: Tensor) -> Tensor:

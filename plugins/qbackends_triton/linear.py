@@ -35,6 +35,7 @@ class TritonLinear(qbackends.QuantLinear):
 
     name = "triton"
     priority = 100
+    features = frozenset({"5 bits", "6 bits", "offsets", "multipliers", "iq4", "e2m1", "e4m3"})
     mixed_dtypes = True
     capturable = True
     interpreted: ClassVar[Any] = _Interpreting()
@@ -53,7 +54,8 @@ class TritonLinear(qbackends.QuantLinear):
 
     def __init__(self, weight: qbackends.QuantWeight, spec: qbackends.LayerSpec) -> None:
         super().__init__(weight, spec)
-        del self.packed, self.zeros
+        for name in {"zeros", *weight.tensors()}:
+            delattr(self, name)
         grids, fine = layout.pack_grids(weight)
         self.codes: Tensor
         self.grids: Tensor
@@ -61,11 +63,10 @@ class TritonLinear(qbackends.QuantLinear):
         self.register_buffer("codes", layout.pack_codes(weight, Layout.of(spec)))
         self.register_buffer("grids", grids)
         self.register_buffer("fine", fine)
-        if spec.scheme.levels:
-            self.register_buffer(
-                "levels", grids.new_tensor(spec.scheme.levels, dtype=torch.float32)
-            )
-        self.scales = weight.scales.new_zeros(1)  # only the dtype, for unpack
+        if levels := Layout.of(spec).levels:
+            self.register_buffer("levels", grids.new_tensor(levels, dtype=torch.float32))
+        for name in _floats(spec.scheme):  # only the dtype, for unpack
+            self.register_buffer(name, getattr(weight, name).new_zeros(1))
         prepared(self.key, spec.dtype)  # compiles every kernel now, so that no request waits
 
     @cached_property
@@ -78,8 +79,9 @@ class TritonLinear(qbackends.QuantLinear):
     def unpack(self) -> qbackends.QuantWeight:
         scheme, width = self.spec.scheme, self.spec.in_features
         packed = layout.unpack_codes(self.codes, Layout.of(self.spec), width)
-        scales, zeros = layout.unpack_grids(self.grids, self.fine, scheme)
-        return qbackends.QuantWeight(scheme, width, packed, scales.to(self.scales.dtype), zeros)
+        tensors = layout.unpack_grids(self.grids, self.fine, scheme)
+        tensors |= {name: tensors[name].to(getattr(self, name).dtype) for name in _floats(scheme)}
+        return qbackends.QuantWeight(scheme, width, packed, **tensors)
 
     def rows(self, index: Tensor) -> Tensor:
         return prepared(self.key, self.spec.dtype).rows(index, self._weight())
@@ -143,6 +145,10 @@ class TritonLinear(qbackends.QuantLinear):
 
 
 _MATMUL = TritonLinear.matmul
+
+
+def _floats(scheme: qbackends.Scheme) -> tuple[str, ...]:
+    return ("scales", "offsets") if scheme.offsets else ("scales",)
 
 
 def _device_problem(device: torch.device) -> str | None:

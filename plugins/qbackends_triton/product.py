@@ -23,7 +23,7 @@ Weight = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 """A layer's ``codes``, ``grids``, ``fine`` and ``levels``."""
 
 Key = tuple[str, int, int, str, bool, str, float]
-"""Scheme, inputs, outputs, device, ``Layout.fine`` and the settings: plain data, quick to hash."""
+"""Scheme, inputs, outputs, device, whether ``fine`` exists, and the settings: quick to hash."""
 
 
 class Product:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .layout import Layout, ceil_div
+from .layout import E4M3, E8M0, FINE, INTEGER, OFFSETS, Layout, ceil_div
 
 MAX_SPLITS = 16
 _KIB = 1024
 _THREADS = 256
+_GRID_WORDS = {FINE: "float32-scales", OFFSETS: "offsets"}
+_GRID_WORDS |= {INTEGER: "integer-multipliers", E8M0: "e8m0-multipliers", E4M3: "e4m3-multipliers"}
 
 
 @dataclass(frozen=True)
@@ -96,18 +98,19 @@ class Variant:
             "PREFETCH": self.prefetch,
         }
         if layout := self.layout:
-            constants |= {"BITS": layout.bits, "GROUP": layout.group, "FINE": layout.fine}
+            constants |= {"BITS": layout.bits, "GROUP": layout.group, "GRID": layout.grid}
             constants |= {"PLANE": layout.plane, "SHARE": layout.planes // layout.runs}
             levels = torch.tensor(layout.levels, dtype=self.dtype, device="cpu")
             constants["BOOK"] = bytes(levels.view(torch.uint8).tolist()).hex()
+            constants |= {"BOOK": "e4m3"} if layout.codebook == "e4m3" else {}
         return constants
 
     def __str__(self) -> str:
         text = f"{self.kernel} {str(self.dtype).removeprefix('torch.')}"
         if layout := self.layout:
-            text += " codebook" if layout.levels else f" int{layout.bits}"
+            text += f" {layout.codebook or f'int{layout.bits}'}"
             text += f"-g{layout.group}" if layout.group else "-row"
-            text += " float32-scales" * layout.fine
+            text += "".join(f" {word}" for flag, word in _GRID_WORDS.items() if layout.grid & flag)
         return f"{text} {self.rows}x{self.outputs}, {self.warps} warps"
 
 
@@ -202,7 +205,7 @@ def block_chunks(n: int, k: int, layout: Layout, dtype: torch.dtype, scratch: in
 
 def _has_mma(card: Card, layout: Layout, dtype: torch.dtype) -> bool:
     """Whether tensor cores serve. A code book needs NVIDIA's, and has only 16 bits on them."""
-    return card.tensor_cores and not (layout.levels and (card.amd or dtype == torch.float32))
+    return card.tensor_cores and not (layout.codebook and (card.amd or dtype == torch.float32))
 
 
 def _skinny(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
@@ -224,8 +227,7 @@ def _gemv_rows(layout: Layout, dtype: torch.dtype) -> int:
 
 def _gemv(card: Card, layout: Layout, dtype: torch.dtype, rows: int, n: int) -> Variant:
     # Four outputs to a thread halve the work on the inputs, where their scales leave room.
-    scales = layout.runs * (1 + layout.fine)
-    roomy = scales <= (1 if rows == 4 else 2) and dtype.itemsize * layout.planes <= 8
+    roomy = layout.registers <= (1 if rows == 4 else 2) and dtype.itemsize * layout.planes <= 8
     outputs = 32 if roomy else 16
     # A multiprocessor has registers for 256 to 384 of these threads. Where there are enough
     # programs, they are halved, so that one starts or ends while another streams.
@@ -239,8 +241,9 @@ def _mma_rows(layout: Layout, dtype: torch.dtype) -> int:
 
     The compiler overlaps the groups of a chunk, and keeps a tile of sums in registers for each.
     """
-    load = max(layout.runs * (1 + layout.fine), layout.planes // 2)
+    load = max(layout.registers, layout.planes // 2)
     load *= 2 if dtype == torch.float32 else 1
+    load *= 2 if layout.grid & OFFSETS else 1  # the sums of the inputs take a tile too
     return 64 if load <= 2 else 32 if load <= 4 else 16
 
 
@@ -251,7 +254,8 @@ def _mma(card: Card, layout: Layout, dtype: torch.dtype, rows: int) -> Variant:
         # With two warps Triton uses mma.sync, all in registers. The newer instructions cost a
         # fence and a wait for each plane, which so few rows do not repay.
         warps = 2
-    stage = outputs * (2 * layout.plane + 4 * layout.runs) + rows * layout.chunk * dtype.itemsize
+    words = layout.runs * (2 if layout.grid & OFFSETS else 1)
+    stage = outputs * (2 * layout.plane + 4 * words) + rows * layout.chunk * dtype.itemsize
     # Registers allow one program of 8 warps on a multiprocessor, and at least two smaller ones.
     buffers = card.shared * 4 // 5 // (1 if warps == 8 else 2) // stage
     spare = card.target not in ("sm_90", "sm_100")  # mma.sync's last stage is in registers

@@ -11,14 +11,19 @@ import qbackends
 from qbackends import registry, samples, tolerance
 from qbackends.nn import descriptors
 from qbackends_triton import tiles
-from qbackends_triton.layout import Layout
+from qbackends_triton.layout import FINE, Layout
 from qbackends_triton.product import prepared
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 GROUPS = st.sampled_from([16, 32, 48, 64, 96, 128, 256, None, 1, 24])
-SCHEMES = st.builds(qbackends.Scheme, st.sampled_from([4, 8, 3, 2]), GROUPS, st.booleans())
+SCHEMES = st.builds(qbackends.Scheme, st.sampled_from([4, 8, 3, 2, 5, 6]), GROUPS, st.booleans())
 SCHEMES |= st.builds(qbackends.Scheme, st.just(4), GROUPS, codebook=st.sampled_from(["nf4", "fp4"]))
+FEATURED = [
+    *("q4_k", "q6_k", "fp8", "nvfp4", "mxfp4", "iq4_xs", "q5_1", "q2_k", "q3_k", "q5_k"),
+    *("e4m3-g128", "int8-row-offset", "int3-g24-offset", "int4-g8-offset-int8"),
+]
+SCHEMES |= st.sampled_from(FEATURED)
 
 
 def build(scheme, k, n, dtype=torch.float16, backend="triton", fine=False):
@@ -52,13 +57,17 @@ def verify(kernel, weight, *counts, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("scheme", ["int4-g128", "int8", "int2-g32-sym", "int3-g64", "nf4"])
+@pytest.mark.parametrize("scheme", ["int4-g128", "int8", "int2-g32-sym", "int3-g64", "nf4", *FEATURED[:4], "q5_1"])
 def test_every_regime(scheme, dtype):
     kernel, weight = build(scheme, 272, 37, dtype, fine=scheme == "int8")
     launches = [launch for _, launch in product(kernel).fused]
     last = {launch.variant.kernel: m for m, launch in enumerate(launches, 1)}
     wanted = {"skinny", "mma"} if dtype != torch.float32 else {"gemv", "mma"}
-    assert set(last) == wanted - ({"mma"} if (scheme, dtype) == ("nf4", torch.float32) else set())
+    if weight.scheme.codebook and dtype == torch.float32:
+        wanted = {"gemv"}
+    if len(launches) <= 16:
+        wanted -= {"mma"}
+    assert set(last) == wanted
     verify(kernel, weight, 1, *last.values(), len(launches) + 1)
 
 
@@ -122,6 +131,8 @@ def test_any_layer(scheme, k, n, m, dtypes, fine):
         ("int8-g32", torch.float16, 3, 520),
         ("int3-g48", torch.float16, 17, 900),
         ("nf4", torch.float16, 130, 200),
+        ("q5_k", torch.float16, 17, 520),
+        ("q6_k", torch.float16, 2, 260),
         ("int4-g24", torch.float16, 1, 72),  # its padding would lie in a fourth group
     ],
     ids=str,
@@ -171,7 +182,7 @@ def test_offsets_beyond_32_bits():
         pytest.skip("this machine does not lend 8 GiB of address space")
     grids, fine = torch.empty(1, n, dtype=torch.int32), torch.empty(1, n, dtype=torch.uint8)
     codes[:, -8:], grids[:, -8:], fine[:, -8:] = small.codes, small.grids, small.fine
-    variant = tiles.dequantizer(tiles.INTERPRETER, Layout(8, 0, fine=True), torch.float32, 8)
+    variant = tiles.dequantizer(tiles.INTERPRETER, Layout(8, 0, FINE), torch.float32, 8)
     block = torch.empty(8, 128)
     sizes = (n, 128, 0x4B000000, n - 8, 0, 8, 128)
     launcher.load(variant, None)(2, 1, (codes, grids, fine, None, block), sizes)

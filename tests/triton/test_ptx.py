@@ -28,6 +28,8 @@ def evaluate(text, dtype, inputs):
             (result,) = values
         elif opcode == "shr.b32":
             result = ((values[0].long() & 0xFFFFFFFF) >> values[1]).int()
+        elif opcode == "shl.b32":
+            result = values[0] << values[1]
         elif opcode == "and.b32":
             result = values[0] & values[1]
         elif opcode == "prmt.b32":
@@ -53,7 +55,7 @@ def evaluate(text, dtype, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_every_element_gives_exactly_code_minus_zero(bits, dtype):
     from qbackends_triton.kernels import ptx
 
@@ -72,15 +74,28 @@ def test_every_element_gives_exactly_code_minus_zero(bits, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("book", ["nf4", "fp4"])
+@pytest.mark.parametrize("book", ["nf4", "fp4", "iq4", "e2m1"])
 def test_every_element_gives_exactly_its_level(book, dtype):
     from qbackends_triton.kernels import ptx
 
     levels = qbackends.Scheme.parse(book).levels
-    variant = tiles.Variant("skinny", dtype, Layout(4, 64, levels=levels), warps=4, outputs=16)
+    variant = tiles.Variant("skinny", dtype, Layout(4, 64, codebook=book), warps=4, outputs=16)
     elements = torch.stack([torch.arange(1 << 16), torch.randperm(1 << 16)], dim=1).short()
     for shift in range(0, 16, 4):
         text = ptx.look_up.fn(shift, variant.constants(ptx=True)["BOOK"])
         result = evaluate(text, dtype, {"$1": elements.view(torch.int32).flatten()})
         wanted = torch.tensor(levels, dtype=dtype)[(elements >> shift & 15).long()]
         assert torch.equal(result.view(dtype).view(-1, 2), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shift", [0, 8])
+def test_every_fp8_code_gives_exactly_its_value(shift, dtype):
+    from qbackends_triton.kernels import ptx
+
+    elements = torch.stack([torch.arange(1 << 16), torch.randperm(1 << 16)], dim=1).short()
+    text = ptx.widen_fp8.fn(shift, dtype == torch.bfloat16)
+    result = evaluate(text, dtype, {"$1": elements.view(torch.int32).flatten()})
+    wanted = (elements >> shift).byte().view(torch.float8_e4m3fn).to(dtype)
+    used = ~wanted.isnan()
+    assert torch.equal(result.view(dtype).view(-1, 2)[used], wanted[used])

@@ -3,15 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import qbackends
 from qbackends_triton import tiles
-from qbackends_triton.layout import Layout
+from qbackends_triton.layout import FINE, INTEGER, OFFSETS, Layout
 
 cards = st.sampled_from(list(tiles.CARDS.values()))
 groups = st.sampled_from([0, 16, 32, 96, 128, 1024])
-layouts = st.builds(Layout, st.sampled_from([2, 3, 4, 8]), groups, st.booleans()) | st.builds(
-    Layout, st.just(4), groups, levels=st.just(qbackends.Scheme.parse("nf4").levels)
-)
+grids = st.sampled_from([0, FINE, OFFSETS, INTEGER, OFFSETS | INTEGER])
+layouts = st.builds(Layout, st.sampled_from([2, 3, 4, 5, 6, 8]), groups, grids)
+layouts |= st.builds(Layout, st.just(4), groups, codebook=st.just("nf4"))
 dtypes = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 sizes = st.integers(1, 300_000)
 
@@ -19,7 +18,7 @@ sizes = st.integers(1, 300_000)
 @given(cards, layouts, dtypes, sizes, sizes)
 def test_launches_cover_the_product_with_few_variants(card, layout, dtype, n, k):
     known = tiles.variants(card, layout, dtype, n)
-    assert len(known) <= 8
+    assert len(known) <= 9
     for m in range(1, tiles.fused_rows(card, layout, dtype) + 1):
         launch = tiles.launch(card, layout, dtype, m, n, k)
         variant = launch.variant

@@ -6,8 +6,8 @@
 #define TILE 4
 #include "x86_256.h"
 
-/* Each half of a lane adds 16 products in int16: at most 16 * 15 * 127 = 30,480. With 6 bits
- * it can add 4. */
+/* Each half of a lane adds 16 products in int16: at most 16 * 15 * 127 = 30,480. With 5 bits
+ * it can add 8, and with 6 bits 4. */
 #define NARROW_BITS 4
 
 INLINE words narrow_add(words partial, words quad, words x) {

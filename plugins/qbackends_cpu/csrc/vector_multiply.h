@@ -3,14 +3,14 @@
  * A few rows decode each quad in registers and use it at once, at the speed of memory. More rows
  * decode a chunk into the L1 cache and run tiles of rows over it, at the speed of the multipliers.
  */
-#include "vector_io.h"
+#include "vector_scales.h"
 
 /* What a kernel knows of its weight when it is compiled. */
 typedef struct {
     qb_kind kind;
     int bits;       /* 0 once the codes are decoded */
     bool looks_up;  /* the codes stand for `level_codes` */
-    bool spills;    /* they are so large that partial sums hold only two quads */
+    bool spills;    /* they are so large that partial sums hold only two quads, or four of 5 bits */
     int group_size; /* 0 for any scales; else 32 or a halved 16, with the fields below */
     bool has_offsets;
     int multiplier_type, multiplier_bits;
@@ -18,7 +18,6 @@ typedef struct {
 
 #define QUADS(f) (8 >> ((f).group_size == 16))
 #define EACH_ROW UNROLL for (int row = 0; row < rows; row++)
-#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 /* A copy in which the compiler sees what `f` says, and so drops the branches on it. */
 INLINE qb_weight known(form f, const qb_weight *weight) {
@@ -30,43 +29,6 @@ INLINE qb_weight known(form f, const qb_weight *weight) {
         copy.shape.multiplier_bits = f.multiplier_bits;
     }
     return copy;
-}
-
-/* What a panel's outputs share within one group. */
-typedef struct {
-    floats scales[VECTORS], offsets[VECTORS];
-    words zeros[VECTORS];
-} grid;
-
-/* The E4M3 float in the lowest byte of each lane. */
-INLINE floats e4m3(words codes) {
-    const words size = codes & 127;
-    const floats normal = (floats)((size << 20) + (120u << 23)), small = normal + normal - 0x1p-6f;
-    const words is_small = (words)((ints)size < 8);
-    return (floats)(((words)small & is_small) | ((words)normal & ~is_small) | (codes & 128) << 24);
-}
-
-/* Vector v of a group's scales or offsets, as read_factor in layout.c gives them. */
-INLINE floats load_factors(const qb_shape *shape, const uint8_t *from, int64_t dtype,
-                           const uint8_t *multipliers, int64_t group, int v) {
-    if (__builtin_expect(shape->multiplier_type == ONE_LEVEL, 1))
-        return load_floats(from, group * PANEL + v * LANES, dtype);
-    const floats values = load_floats(from, (group >> shape->block_shift) * PANEL + v * LANES, dtype);
-    const uint64_t bits = (uint64_t)shape->multiplier_bits, at = (uint64_t)group * bits;
-    const uint8_t *bytes = multipliers + at / 8 * PANEL + v * LANES;
-    const words codes =
-        (load_bytes(bytes) | load_bytes(bytes + PANEL) << 8) >> (int)(at % 8) & ((1u << bits) - 1);
-    if (shape->multiplier_type == E4M3) return values * e4m3(codes);
-    if (shape->multiplier_type == E8M0)
-        return values * (floats)(codes << 23 | ((words)(codes == 0) & 1u << 22));
-    const int32_t middle = shape->multiplier_type == SIGNED ? 1 << (bits - 1) : 0;
-    return values * __builtin_convertvector((ints)codes - middle, floats);
-}
-
-INLINE void load_offsets(const qb_weight *weight, const uint8_t *panel, int64_t group, grid *out) {
-    EACH_VECTOR out->offsets[v] =
-        load_factors(&weight->shape, panel + weight->offsets_at, weight->shape.offset_dtype,
-                     panel + weight->offset_multipliers_at, group, v);
 }
 
 INLINE void load_grid(form f, const qb_weight *weight, const uint8_t *panel, int64_t group,
@@ -178,7 +140,7 @@ INLINE void add_chunk(operands w, int64_t i, int rows, uint8_t *spans, words dot
                 words *sums = kind == NARROW || (WIDE_OFFSET && kind == WIDE && part) ? partial[row]
                                                                                       : dots[row];
                 EACH_VECTOR sums[v] = pinned(add(kind, sums[v], operand[v], x));
-                if (w.f.spills && j % 2 && j + 1 < QUADS(w.f)) {
+                if (w.f.spills && (w.f.bits == 5 ? j == 3 : j % 2) && j + 1 < QUADS(w.f)) {
                     EACH_VECTOR dots[row][v] += narrow_end(sums[v], spread(step->multiplier));
                     EACH_VECTOR sums[v] = (words){0};
                 }
@@ -350,6 +312,7 @@ INLINE void multiply_few(form f, int rows, const qb_block *block, int64_t first,
         floats totals[STREAMS][FEW_ROWS][VECTORS];
         words dots[STREAMS][FEW_ROWS][VECTORS];
         grid groups[STREAMS];
+        four_grids fours[STREAMS];
         for (int s = 0; s < STREAMS; s++) EACH_ROW EACH_VECTOR totals[s][row][v] = (floats){0};
         uint8_t *spans = block->spans;
         for (int64_t s = 0; s < streams; s++)
@@ -364,7 +327,10 @@ INLINE void multiply_few(form f, int rows, const qb_block *block, int64_t first,
                     grid group;
                     w.chunks = panel + s * leap + codes_at, w.group = &group;
                     prefetch(w.chunks, ahead, chunk_bytes);
-                    load_grid(f, weight, panel + s * leap, span.group, &group);
+                    if (f.multiplier_bits == 6)
+                        load_from_four(weight, panel + s * leap, span.group, &fours[s], &group);
+                    else
+                        load_grid(f, weight, panel + s * leap, span.group, &group);
                     add_span(w, rows, spans, totals[s]);
                     add_any_offsets(f, weight, panel + s * leap, &span, rows, spans, totals[s]);
                 }

@@ -4,6 +4,7 @@ Each takes its tensors, then its integers, then its constants. They share these:
 
 - ``codes``, ``grids``, ``fine``: the tensors that ``layout`` makes. ``levels``: any code book.
 - ``n``, ``k``: outputs and inputs. ``k`` is padded to a multiple of 16, and ``width`` is not.
+- ``GRID``: the flags of ``Layout.grid``.
 - ``BOOK``: the code book again, as text for ``ptx``; empty for an integer scheme.
 - ``SHARE``: this many planes in a row have the same scale.
 - ``magic``: the bits of the float 2**23. As an argument it stays in a register, where masking

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import decode, inline, load_grid, scale_and_zero, store
+from .common import OFFSETS, decode, inline, load_grid, read_grid, store
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def dequantize(
     columns: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -38,7 +38,7 @@ def dequantize(
     _write(
         codes, grids, fine, levels, n, width, magic, outputs, first_chunk + chunk,
         block + lines.to(tl.int64) * columns + chunk * CHUNK, columns - chunk * CHUNK,
-        BITS, GROUP, FINE, BOOK, PLANE, SHARE, PTX,
+        BITS, GROUP, GRID, BOOK, PLANE, SHARE, PTX,
     )  # fmt: skip
 
 
@@ -56,7 +56,7 @@ def gather(
     count: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -75,7 +75,7 @@ def gather(
     _write(
         codes, grids, fine, levels, n, width, magic, outputs, chunk,
         rows + lines.to(tl.int64) * width + chunk * CHUNK, width - chunk * CHUNK,
-        BITS, GROUP, FINE, BOOK, PLANE, SHARE, PTX,
+        BITS, GROUP, GRID, BOOK, PLANE, SHARE, PTX,
     )  # fmt: skip
 
 
@@ -94,7 +94,7 @@ def _write(
     room: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -111,9 +111,11 @@ def _write(
     # All loads come before the first store, which the compiler may not move them past.
     grid: tl.tuple = ()
     for plane in tl.static_range(0, PLANES, SHARE):
-        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, width, GROUP, FINE),)
+        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, width, GROUP, GRID),)
     for plane in tl.static_range(PLANES):
-        scale, zero = scale_and_zero(grid[plane // SHARE], FINE, BOOK)
+        scale, zero, offsets = read_grid(grid[plane // SHARE], BITS, GRID, BOOK)
         weights = decode(elements, zero, magic, levels, plane * BITS, BITS, BOOK, PTX) * scale
+        if OFFSETS & GRID:
+            weights += offsets
         place = plane * PLANE + within
         store(targets + place, weights, (outputs < n) & (place < room))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import ADD, decode, inline, load_grid, scale_and_zero, store, widen
+from .common import ADD, OFFSETS, decode, inline, load_grid, read_grid, store, widen
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def gemv(
     steps: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -57,7 +57,7 @@ def gemv(
 
     sums = (tl.full((EACH, THREADS), 0, tl.float32),) * ROWS
     words, grid = _fetch(
-        pointers, grids, fine, start, outputs, n, k, GROUP, FINE, PLANE, PLANES, SHARE
+        pointers, grids, fine, start, outputs, n, k, GROUP, GRID, PLANE, PLANES, SHARE
     )
     if ROWS == 1:
         values = _inputs(x, first_row, inputs, m, k, PLANE, PLANES, ROWS)
@@ -70,14 +70,14 @@ def gemv(
         start += CHUNKS * PLANES * PLANE
         inputs += CHUNKS * PLANES * PLANE
         next_words, next_grid = _fetch(
-            pointers, grids, fine, start, outputs, n, k, GROUP, FINE, PLANE, PLANES, SHARE
+            pointers, grids, fine, start, outputs, n, k, GROUP, GRID, PLANE, PLANES, SHARE
         )
         if ROWS == 1:
             next_values = _inputs(x, first_row, inputs, m, k, PLANE, PLANES, ROWS)
         # Without a branch here, the compiler moves those loads to the end of the step.
         if step * (CHUNKS * PLANES * PLANE) < k:
             sums = _accumulate(
-                sums, words, grid, values, magic, levels, BITS, FINE, BOOK, SHARE, PTX, ROWS
+                sums, words, grid, values, magic, levels, BITS, GRID, BOOK, SHARE, PTX, ROWS
             )
         words, grid = next_words, next_grid
         if ROWS == 1:
@@ -100,7 +100,7 @@ def _accumulate(
     magic: tl.tensor,
     levels: tl.tensor,
     BITS: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     SHARE: tl.constexpr,
     PTX: tl.constexpr,
@@ -112,7 +112,7 @@ def _accumulate(
     pairs = tl.reshape(words, (EACH, THREADS, 4))
     elements = tl.reshape(tl.join(pairs, pairs >> 16), (EACH, THREADS, 8))
     for plane in tl.static_range(16 // BITS):
-        scale, zero = scale_and_zero(grid[plane // SHARE], FINE, BOOK)
+        scale, zero, offsets = read_grid(grid[plane // SHARE], BITS, GRID, BOOK)
         scale = tl.reshape(scale, (EACH, THREADS))
         zero = tl.reshape(zero, (EACH, THREADS, 1))
         weights = _unstack(decode(elements, zero, magic, levels, plane * BITS, BITS, BOOK, PTX))
@@ -123,7 +123,13 @@ def _accumulate(
             dot = weights[0] * factors[0]
             for i in tl.static_range(1, 8):
                 dot = tl.fma(weights[i], factors[i], dot)
-            updated += (tl.fma(dot, scale, sums[row]),)
+            total = tl.fma(dot, scale, sums[row])
+            if OFFSETS & GRID:
+                inputs = factors[0]
+                for i in tl.static_range(1, 8):
+                    inputs += factors[i]
+                total += inputs * tl.reshape(offsets, (EACH, THREADS))
+            updated += (total,)
         sums = updated
     return sums
 
@@ -138,7 +144,7 @@ def _fetch(
     n: tl.tensor,
     k: tl.tensor,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     PLANE: tl.constexpr,
     PLANES: tl.constexpr,
     SHARE: tl.constexpr,
@@ -149,7 +155,7 @@ def _fetch(
     words = tl.load(pointers, mask=inside[:, None], eviction_policy="evict_first")
     grid: tl.tuple = ()
     for plane in tl.static_range(0, PLANES, SHARE):
-        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, FINE),)
+        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, GRID),)
     return words, grid
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import INTERPRETED, decode, inline, load_grid, scale_and_zero, store, widen
+from .common import INTERPRETED, OFFSETS, decode, inline, load_grid, read_grid, store, widen
 from .ptx import decode_pair, offset
 
 
@@ -23,7 +23,7 @@ def mma(
     steps: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -37,11 +37,13 @@ def mma(
     It computes W @ x.T, since the left operand may stay in registers and the right may be
     narrow. The tensor cores see the integers ``code - zero``, which 16-bit floats hold exactly.
     Each group's sum is scaled afterwards in float32, so no weight is ever rounded. A code book's
-    levels are rounded to the input's dtype.
+    levels are rounded to the input's dtype. An offset multiplies the sum of its group's inputs,
+    which is their product with weights of 1.
 
     It writes y [m, n], or if K is split across programs, its slice of partials [splits, m, n].
     """
     PLANES: tl.constexpr = 16 // BITS
+    HALF: tl.constexpr = tl.float16 if x.dtype.element_ty == tl.float16 else tl.bfloat16
     row_tiles = (m + (ROWS - 1)) // ROWS
     first_row = tl.program_id(0) % row_tiles * ROWS
     rows = first_row + tl.arange(0, ROWS)
@@ -52,7 +54,7 @@ def mma(
 
     sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     if GROUP == 0:
-        grid = load_grid(grids, fine, tl.full((), 0, tl.int32), outputs, n, k, GROUP, FINE)
+        grid = load_grid(grids, fine, tl.full((), 0, tl.int32), outputs, n, k, GROUP, GRID)
     for step in tl.range(steps, num_stages=STAGES):
         chunk = tl.program_id(1) * steps + step
         start = chunk * (PLANES * PLANE)
@@ -61,17 +63,23 @@ def mma(
         elements = tl.load(tile + chunk.to(tl.int64) * n * PLANE, mask=inside[:, None])
         for run in tl.static_range(0, PLANES, SHARE):
             if GROUP > 0:
-                grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, FINE)
-            scale, zero = scale_and_zero(grid, FINE, BOOK)
+                grid = load_grid(grids, fine, start + run * PLANE, outputs, n, k, GROUP, GRID)
+            scale, zero, offsets = read_grid(grid, BITS, GRID, BOOK)
             dot = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            inputs = dot
             for plane in tl.static_range(run, run + SHARE):
                 first = start + plane * PLANE
                 inside_x = (first + within < k)[:, None] & (rows < m)[None, :]
                 values = tl.load(lines + first, mask=inside_x, other=0.0)
-                dot = _multiply(
-                    elements, zero, magic, levels, values, dot, plane * BITS, BITS, BOOK, PTX
+                weights = _weights(
+                    elements, zero, magic, levels, plane * BITS, BITS, BOOK, PTX, HALF
                 )
+                dot = _multiply(weights, values, dot, HALF)
+                if OFFSETS & GRID:
+                    inputs = _multiply(tl.full(weights.shape, 1, tl.float32), values, inputs, HALF)
             sums = tl.fma(dot, scale[:, None], sums)
+            if OFFSETS & GRID:
+                sums = tl.fma(inputs, offsets[:, None], sums)
     if tl.num_programs(1) == 1:
         _write(y, sums, first_row, outputs, m, n)
     else:
@@ -101,21 +109,19 @@ def _write(
 
 
 @inline
-def _multiply(
+def _weights(
     elements: tl.tensor,
     zero: tl.tensor,
     magic: tl.tensor,
     levels: tl.tensor,
-    values: tl.tensor,
-    dot: tl.tensor,
     SHIFT: tl.constexpr,
     BITS: tl.constexpr,
     BOOK: tl.constexpr,
     PTX: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
-    """``dot`` plus one plane's weights, at a scale of 1, times ``values``."""
-    BFLOAT: tl.constexpr = values.dtype != tl.float16
-    HALF: tl.constexpr = tl.bfloat16 if BFLOAT else tl.float16
+    """One plane's weights at a scale of 1."""
+    BFLOAT: tl.constexpr = tl.bfloat16 == HALF
     if PTX:
         origin = (-offset(SHIFT, BITS, BFLOAT) - zero.to(tl.float32)).to(HALF)
         weights = tl.inline_asm_elementwise(
@@ -128,6 +134,14 @@ def _multiply(
         )
     else:
         weights = decode(elements, zero[:, None], magic, levels, SHIFT, BITS, BOOK, PTX)
+    return weights
+
+
+@inline
+def _multiply(
+    weights: tl.tensor, values: tl.tensor, dot: tl.tensor, HALF: tl.constexpr
+) -> tl.tensor:
+    """``dot + weights @ values``, for weights that the dtype HALF holds exactly."""
     if values.dtype == tl.float32:
         # Three bfloat16 numbers hold the 24 bits of a float32. TF32 would keep 11.
         for _ in tl.static_range(3):

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .common import ADD, decode, inline, load_grid, scale_and_zero, store, widen
-from .ptx import decode_pair, offset
+from .common import ADD, OFFSETS, decode, inline, load_grid, read_grid, store, widen
+from .ptx import decode_pair, offset, place
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def skinny(
     steps: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
@@ -63,7 +63,7 @@ def skinny(
 
     sums = tl.full((OUTPUTS // 8 * THREADS, ROWS // 4), 0, tl.float32)
     words, grid = _fetch(
-        weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
+        weights, grids, fine, start, outputs, n, k, BITS, GROUP, GRID, PLANE, SHARE
     )
     if PREFETCH:
         values = _inputs(inputs, left, BITS, PLANE)
@@ -77,14 +77,14 @@ def skinny(
         start += CHUNKS * CHUNK
         left -= CHUNKS * CHUNK
         next_words, next_grid = _fetch(
-            weights, grids, fine, start, outputs, n, k, BITS, GROUP, FINE, PLANE, SHARE
+            weights, grids, fine, start, outputs, n, k, BITS, GROUP, GRID, PLANE, SHARE
         )
         if PREFETCH:
             next_values = _inputs(inputs, left, BITS, PLANE)
         # Without a branch here, the compiler moves those loads to the end of the step.
         if step * (CHUNKS * CHUNK) < k:
             sums = _accumulate(
-                sums, words, grid, values, magic, levels, HALF, BITS, FINE, BOOK, SHARE, PTX, CHUNKS
+                sums, words, grid, values, magic, levels, HALF, BITS, GRID, BOOK, SHARE, PTX, CHUNKS
             )
         words, grid = next_words, next_grid
         if PREFETCH:
@@ -107,7 +107,7 @@ def _fetch(
     k: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     PLANE: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> tl.tuple:
@@ -117,7 +117,7 @@ def _fetch(
     words = tl.load(weights, mask=inside[:, None], eviction_policy="evict_first")
     grid: tl.tuple = ()
     for plane in tl.static_range(0, 16 // BITS, SHARE):
-        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, FINE),)
+        grid += (load_grid(grids, fine, start + plane * PLANE, outputs, n, k, GROUP, GRID),)
     return words, grid
 
 
@@ -143,7 +143,7 @@ def _accumulate(
     levels: tl.tensor,
     HALF: tl.constexpr,
     BITS: tl.constexpr,
-    FINE: tl.constexpr,
+    GRID: tl.constexpr,
     BOOK: tl.constexpr,
     SHARE: tl.constexpr,
     PTX: tl.constexpr,
@@ -153,8 +153,9 @@ def _accumulate(
     STRIPS: tl.constexpr = words.shape[0] // (WARPS * 32)
     ROWS: tl.constexpr = sums.shape[1] * 4
     for run in tl.static_range(0, 16 // BITS, SHARE):
-        scale, zero = scale_and_zero(grid[run // SHARE], FINE, BOOK)
+        scale, zero, offsets = read_grid(grid[run // SHARE], BITS, GRID, BOOK)
         dot = tl.full((WARPS, STRIPS * 8, ROWS), 0, tl.float32)
+        inputs = dot
         for plane in tl.static_range(run, run + SHARE):
             if PTX:
                 pairs = _decode_pairs(words, zero, plane * BITS, BITS, BOOK, tl.bfloat16 == HALF)
@@ -166,9 +167,23 @@ def _accumulate(
                 factors = widen(_halves(values[plane], PTX).to(HALF, bitcast=True))
             right = tl.permute(_operand(factors, WARPS), (0, 2, 1))
             dot = tl.dot(_operand(weights, WARPS), right, dot)
-        own = tl.permute(tl.reshape(dot, (WARPS, STRIPS, 8, ROWS // 8, 4, 2)), (1, 0, 2, 4, 3, 5))
-        sums = tl.fma(tl.reshape(own, sums.shape), scale[:, None], sums)
+            if OFFSETS & GRID:
+                ones = tl.full((WARPS, STRIPS * 8, right.shape[1]), 1, right.dtype)
+                inputs = tl.dot(ones, right, inputs)
+        sums = tl.fma(_own(dot), scale[:, None], sums)
+        if OFFSETS & GRID:
+            sums = tl.fma(_own(inputs), offsets[:, None], sums)
     return sums
+
+
+@inline
+def _own(dot: tl.tensor) -> tl.tensor:
+    """[warp, output, row] -> [slot, the rows that its thread holds]. No value moves."""
+    WARPS: tl.constexpr = dot.shape[0]
+    STRIPS: tl.constexpr = dot.shape[1] // 8
+    ROWS: tl.constexpr = dot.shape[2]
+    own = tl.permute(tl.reshape(dot, (WARPS, STRIPS, 8, ROWS // 8, 4, 2)), (1, 0, 2, 4, 3, 5))
+    return tl.reshape(own, (STRIPS * WARPS * 32, ROWS // 4))
 
 
 @inline
@@ -194,7 +209,8 @@ def _decode_pairs(
         origin = (-offset(SHIFT, BITS, BFLOAT) - zero.to(tl.float32)).to(tl.int32, bitcast=True)
         twice = (origin >> 16 & 0xFFFF) * 0x10001
     else:  # the zero point goes into the mantissa of -offset, as a code does into that of offset
-        twice = zero * (0x10001 << SHIFT % 8) + ((0xE400 - (SHIFT % 8 << 10)) * 0x10001 - (1 << 32))
+        PLACE: tl.constexpr = place(SHIFT, BITS, BFLOAT)
+        twice = zero * (0x10001 << PLACE) + ((0xE400 - (PLACE << 10)) * 0x10001 - (1 << 32))
     return tl.inline_asm_elementwise(
         decode_pair(SHIFT, BITS, BOOK, BFLOAT),
         "=r,r,r",
