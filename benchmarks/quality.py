@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qbackends
 from qbackends import evaluation
-from qbackends.methods import grid
 from qbackends.model import plan as planning
+from qbackends_methods import grid
 
 LENGTH = 512
 

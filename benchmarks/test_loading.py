@@ -17,8 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from qbackends import LayerSpec, Scheme
 from qbackends.checkpoints.containers.writing import write_tensors
-from qbackends.formats import gptq
 from qbackends.samples import random_weight
+from qbackends_formats import gptq
 
 # vocabulary, width, MLP width, blocks, heads, key-value heads
 SHAPES = {

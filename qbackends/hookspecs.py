@@ -1,4 +1,4 @@
-"""The pluggy hooks through which backends and decoders are found."""
+"""The pluggy hooks through which backends, decoders, formats and methods are found."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import pluggy
 
 if TYPE_CHECKING:
     from .decode import Decoder
+    from .formats import Format
     from .interface import QuantLinear
+    from .methods import Method
 
 PROJECT = "qbackends"
 """The pluggy project name, and the entry-point group."""
@@ -27,4 +29,16 @@ def qbackends_quant_linears() -> Iterable[type[QuantLinear]]:
 @hookspec
 def qbackends_decoders() -> Iterable[type[Decoder]]:
     """Return the Decoder classes that this plugin provides, each named after its backend."""
+    raise NotImplementedError
+
+
+@hookspec
+def qbackends_formats() -> Iterable[type[Format]]:
+    """Return the checkpoint formats that this plugin provides."""
+    raise NotImplementedError
+
+
+@hookspec
+def qbackends_methods() -> Iterable[type[Method]]:
+    """Return the quantization methods that this plugin provides."""
     raise NotImplementedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -32,8 +33,9 @@ class QuantLinear(torch.nn.Module):
     """A kernel with its packed weight. The smallest plugin sets ``name`` and ``matmul``.
 
     All set-up happens at construction. ``matmul`` writes only to its result and to scratch of
-    its own call: not to the layer, its input or a global. The whole state is ``spec`` and the
-    registered tensors, with no cached pointer, so that the core may move or share them.
+    its own call: not to the layer, its input or a global. It keeps no pointer to its buffers,
+    which the core may move or share. It may own a native object, such as a session: the core
+    never copies one, but constructs a new kernel from ``unpack()``.
     """
 
     name: ClassVar[str]
@@ -114,6 +116,35 @@ class QuantLinear(torch.nn.Module):
         """
         return None
 
+    def native_bytes(self) -> int:
+        """The memory that it holds outside its tensors and modules, as in a session."""
+        return 0
+
+    @classmethod
+    def describe(cls) -> str:
+        """Library versions and the code path in use, for ``doctor`` and conformance reports."""
+        return ""
+
+    @classmethod
+    def variants(cls) -> Sequence[str]:
+        """Settings such as "isa=portable", one for each code path that this machine can run."""
+        return ()
+
+    @classmethod
+    def compile_targets(cls) -> Sequence[str]:
+        """The GPU targets, such as "sm_80", that ``compile_for`` builds without the hardware."""
+        return ()
+
+    @classmethod
+    def compile_for(cls, target: str, full: bool) -> Iterable[str]:
+        """Compile and inspect the kernels for ``target``: a line for each, or raise if one is bad.
+
+        ``full`` asks for every variant instead of a sample.
+        """
+        raise NotImplementedError(f"{cls.__name__} lists compile targets but has no compile_for.")
+
+    # The rest is superseded by decoders.
+
     @staticmethod
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
         """Optional: ``weight * (x * rsqrt(mean(x * x) + eps))`` in one step, as a new tensor.
@@ -149,29 +180,6 @@ class QuantLinear(torch.nn.Module):
         """
         return None
 
-    @classmethod
-    def describe(cls) -> str:
-        """Library versions and the code path in use, for ``doctor`` and conformance reports."""
-        return ""
-
-    @classmethod
-    def variants(cls) -> Sequence[str]:
-        """Settings such as "isa=portable", one for each code path that this machine can run."""
-        return ()
-
-    @classmethod
-    def compile_targets(cls) -> Sequence[str]:
-        """The GPU targets, such as "sm_80", that ``compile_for`` builds without the hardware."""
-        return ()
-
-    @classmethod
-    def compile_for(cls, target: str, full: bool) -> Iterable[str]:
-        """Compile and inspect the kernels for ``target``: a line for each, or raise if one is bad.
-
-        ``full`` asks for every variant instead of a sample.
-        """
-        raise NotImplementedError(f"{cls.__name__} lists compile targets but has no compile_for.")
-
 
 def _feature_tensors(scheme: Scheme) -> list[str]:
     names = ["offsets"] * scheme.offsets + ["multipliers"] * bool(scheme.multipliers)
@@ -183,3 +191,30 @@ def declined(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
     if spec.scheme.features and (reason := spec.scheme.unsupported(backend.features)):
         return f"{reason}; upgrade its plugin, or use another backend"
     return backend.decline(spec)
+
+
+def construct(backend: type[QuantLinear], weight: QuantWeight, spec: LayerSpec) -> QuantLinear:
+    """A kernel that optimizers and state dicts do not see. Its trial gets one that is just so.
+
+    Each of its attributes stays the very object that it was, and a module inside it stays whole.
+    """
+    # Tensors made under inference_mode could not take part in a later backward pass.
+    with torch.inference_mode(False), torch.no_grad():
+        kernel = backend(weight, spec)
+    for parameter in kernel.parameters():
+        parameter.requires_grad_(False)
+    fields = vars(kernel)
+    kernel._buffers.update(kernel._parameters)
+    kernel._buffers.update(
+        {k: fields.pop(k) for k, v in [*fields.items()] if isinstance(v, Tensor)}
+    )
+    kernel._non_persistent_buffers_set = set(kernel._buffers)
+    fields.update(kernel._modules, _modules={}, _parameters={})
+    return kernel
+
+
+def unseen_bytes(kernel: QuantLinear) -> int:
+    """The memory that a kernel from ``construct`` holds beyond its buffers."""
+    modules = (value for value in vars(kernel).values() if isinstance(value, torch.nn.Module))
+    tensors = {tensor for m in modules for tensor in chain(m.parameters(), m.buffers())}
+    return kernel.native_bytes() + sum(tensor.nbytes for tensor in tensors - {*kernel.buffers()})

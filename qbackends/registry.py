@@ -1,4 +1,4 @@
-"""Find the installed backends through their entry points."""
+"""Find the installed plugins through their entry points, and the backends among their parts."""
 
 from __future__ import annotations
 
@@ -16,21 +16,39 @@ import pluggy
 from . import hookspecs
 from .decode import Decoder
 from .errors import BackendError, describe
+from .formats import Format
 from .interface import LayerSpec, QuantLinear
+from .methods import Method
 from .process import fork_safe
 
 Backend = type[QuantLinear]
 
+_HOOKS = [f"qbackends_{part}" for part in ("quant_linears", "decoders", "formats", "methods")]
 _lock = fork_safe(threading.RLock())
 
 
 @dataclass
 class Discovery:
-    """The backends by name, best first, their decoders, and why each broken plugin gave none."""
+    """What the plugins provide, by name, and why each broken one failed. Backends go best first."""
 
     backends: dict[str, Backend] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     decoders: dict[str, type[Decoder]] = field(default_factory=dict)
+    formats: dict[str, Format] = field(default_factory=dict)
+    methods: dict[str, Method] = field(default_factory=dict)
+
+    def failures_text(self) -> str:
+        """A line for each broken plugin, to end a message about something that is missing."""
+        return "".join(f"\n  {name}: {why}" for name, why in self.failures.items())
+
+    def remedy(self, kind: str) -> str:
+        """What to tell a caller who has named one of the "backends" or "methods" in vain."""
+        if names := ", ".join(getattr(self, kind)):
+            return f"The installed {kind} are: {names}.{self.failures_text()}"
+        return (
+            f"{kind.title()} are found through entry points, which only an installed qbackends "
+            f"has. Run `pip install .` in the clone.{self.failures_text()}"
+        )
 
 
 def discover() -> Discovery:
@@ -53,11 +71,11 @@ def _scan(path: tuple[str, ...]) -> Discovery:
                 continue
             others = manager.get_plugins()
             manager.register(plugin, point.name)
-            results = manager.subset_hook_caller("qbackends_quant_linears", others)()
-            decoders = manager.subset_hook_caller("qbackends_decoders", others)()
-            if not results and not decoders:
-                raise TypeError("it has no @qbackends.hookimpl named qbackends_quant_linears")
-            for backend in chain(*results):
+            results = [manager.subset_hook_caller(hook, others)() for hook in _HOOKS]
+            if not any(results):
+                raise TypeError(f"it has no @qbackends.hookimpl named {' or '.join(_HOOKS)}")
+            backends, decoders, formats, methods = results
+            for backend in chain(*backends):
                 _check(backend)
                 if found.backends.setdefault(backend.name, backend) is not backend:
                     raise ValueError(f"another plugin already has the name {backend.name!r}")
@@ -66,6 +84,10 @@ def _scan(path: tuple[str, ...]) -> Discovery:
                     raise TypeError(f"{decoder!r} is not a subclass of qbackends.decode.Decoder")
                 if found.decoders.setdefault(decoder.name, decoder) is not decoder:
                     raise ValueError(f"the backend {decoder.name!r} already has a decoder")
+            for format in chain(*formats):
+                _add(found.formats, format, Format)
+            for method in chain(*methods):
+                _add(found.methods, method, Method)
         except (Exception, SystemExit) as error:
             found.failures[point.name] = (
                 f"the plugin {point.value} did not load ({describe(error)}); repair or uninstall it"
@@ -73,6 +95,17 @@ def _scan(path: tuple[str, ...]) -> Discovery:
     ranked = _ranked({backend: backend.priority for backend in found.backends.values()})
     found.backends = {backend.name: backend for backend in ranked}
     return found
+
+
+def _add(parts: dict[str, Any], part: Any, base: type) -> None:
+    if not (isinstance(part, type) and issubclass(part, base)):
+        raise TypeError(f"{part!r} is not a subclass of {base.__name__}")
+    if not isinstance(name := getattr(part, "name", None), str) or not name:
+        raise TypeError(f"{part.__name__} needs a `name`")
+    if base is Format and name != name.lower():
+        raise TypeError(f"the `name` of {part.__name__} must be in lower case")
+    if type(parts.setdefault(name.lower(), part())) is not part:
+        raise ValueError(f"another plugin already has the name {name!r}")
 
 
 def _check(backend: object) -> None:
@@ -157,12 +190,4 @@ def _configured(backend: Backend, settings: str) -> Backend:
 
 
 def _unknown(what: str, found: Discovery) -> BackendError:
-    if found.backends:
-        remedy = f"The installed backends are: {', '.join(found.backends)}."
-    else:
-        remedy = (
-            "Backends are found through entry points, which only an installed qbackends has. "
-            "Run `pip install .` in the clone."
-        )
-    failures = "".join(f"\n  {name}: {why}" for name, why in found.failures.items())
-    return BackendError(f"Cannot find {what}. {remedy}{failures}")
+    return BackendError(f"Cannot find {what}. {found.remedy('backends')}")

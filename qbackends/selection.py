@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
-
 from . import registry, trial
 from .errors import BackendError, describe, warn
-from .interface import LayerSpec, QuantLinear
+from .interface import LayerSpec, QuantLinear, construct
 from .registry import Backend
 from .weight import QuantWeight
 
@@ -91,9 +89,7 @@ class Selector:
         while True:
             choice = self.choose(spec, name, failed)
             try:
-                # Tensors made under inference_mode could not take part in a later backward pass.
-                with torch.inference_mode(False), torch.no_grad():
-                    kernel = choice.backend(weight, spec)
+                kernel = construct(choice.backend, weight, spec)
             except Exception as error:
                 if trial.is_out_of_memory(error):
                     raise

@@ -242,5 +242,19 @@ class QuantWeight:
         return f"QuantWeight({self.scheme}, {self.out_features}x{self.in_features}{order})"
 
 
+def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
+    """The same values in smaller groups, or with zero points spelled out."""
+    if scheme == weight.scheme:
+        return weight
+    width, zeros = weight.in_features, weight.zeros
+    if scheme.has_zeros and zeros is None:
+        zeros = torch.full_like(weight.scales, 1 << scheme.bits - 1, dtype=torch.uint8)
+    starts = torch.arange(0, width, scheme.group_width(width), device=weight.device)
+    source = starts // weight.scheme.group_width(width)
+    grids = {"scales": weight.scales, "zeros": zeros, "offsets": weight.offsets}
+    restated: dict[str, Any] = {k: t[:, source] for k, t in grids.items() if t is not None}
+    return replace(weight, scheme=scheme, **restated)
+
+
 def _looked_up(codes: Tensor, levels: tuple[float, ...]) -> Tensor:
     return table(levels, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)

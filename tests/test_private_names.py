@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -133,3 +134,32 @@ def test_each_private_name_still_exists(file):
 def test_the_names_that_are_allowed_anywhere_still_exist():
     owners = PYTHON | dict.fromkeys(MODULE_PROTOCOL, torch.nn.Module())
     assert [name for name, owner in owners.items() if not hasattr(owner, name)] == []
+
+
+PUBLIC = (
+    "qbackends",
+    *(f"qbackends.{name}" for name in ("decode", "formats", "methods", "toolkit")),
+)
+
+
+def private_imports(source):
+    """The names of ours that a plugin's source uses, and that no public module exports."""
+    used = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in PUBLIC:
+            used.add(ast.unparse(node))
+    public = {f"{module}.{name}" for module in PUBLIC for name in import_module(module).__all__}
+    ours = {name for name in used if name.startswith("qbackends.")}
+    return ours - public - {*PUBLIC, "qbackends.__version__"}
+
+
+def test_plugins_and_examples_use_only_public_names():
+    clone = Path(__file__).parents[1]
+    files = [file for folder in ("plugins", "examples") for file in (clone / folder).rglob("*.py")]
+    found = {file.name: names for file in files if (names := private_imports(file.read_text()))}
+    assert not found
+    assert len(private_imports("from qbackends.weight import fits; qbackends.registry")) == 2

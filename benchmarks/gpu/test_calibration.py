@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import qbackends
-from qbackends.methods import gptq, rtn
-from qbackends.methods.hessian import Hessian
+from helpers import statistics_of
+from qbackends.methods import rtn
+from qbackends_methods import gptq
 
 from . import models
 from .machine import BACKEND, DEVICE, wait
@@ -24,7 +25,7 @@ def test_gptq_solver_beats_rounding(record_property):
         seen, unseen = torch.randn(2, 4 * width, width) @ mixing
     wait()
     began = time.perf_counter()
-    solved = gptq.quantize(weight, scheme, Hessian.factor(seen.T @ seen, len(seen)))
+    solved = gptq.quantize(weight, scheme, statistics_of(seen))
     wait()
     record_property("seconds", time.perf_counter() - began)
     ours, rounded = (

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import qbackends
+from qbackends import toolkit
 
 _BLOCK_CODES = 1 << 24  # the most codes that are held unpacked at once
 
@@ -123,21 +124,10 @@ def unpack_codes(packed: Tensor, layout: Layout, width: int) -> Tensor:
     for rows in _blocks(outputs, width):
         block = packed[:, rows].transpose(0, 1)
         planes = [(block >> plane * bits).byte() for plane in range(layout.planes)]
-        words[rows] = _bit_stream(torch.stack(planes, 2).flatten(1)[:, :width], bits)
+        words[rows] = toolkit.pack(
+            torch.stack(planes, 2).flatten(1)[:, :width] & (1 << bits) - 1, bits
+        )
     return words
-
-
-def _bit_stream(codes: Tensor, bits: int) -> Tensor:
-    """The low ``bits`` of uint8 [rows, count] as canonical int32 words. Eight fill whole bytes."""
-    count = codes.shape[1]
-    eights = pad(codes & (1 << bits) - 1, (0, -count % 32)).unflatten(1, (-1, 8))
-    parts = eights.new_zeros((*eights.shape[:2], bits))
-    for position, code in enumerate(eights.unbind(2)):
-        byte, shift = divmod(position * bits, 8)
-        parts[..., byte] |= code << shift
-        if shift + bits > 8:
-            parts[..., byte + 1] |= code >> 8 - shift
-    return parts.flatten(1).view(torch.int32)[:, : ceil_div(count * bits, 32)].contiguous()
 
 
 def pack_grids(weight: qbackends.QuantWeight) -> tuple[Tensor, Tensor | None]:
@@ -173,7 +163,7 @@ def unpack_grids(grids: Tensor, fine: Tensor | None, scheme: qbackends.Scheme) -
     if scheme.multipliers and fine is not None:
         _, bits, zero = _MULTIPLIERS[scheme.multipliers]
         for name, values in zip(("multipliers", "offset_multipliers"), _halves(fine), strict=False):
-            tensors[name] = _bit_stream(values + zero, bits)
+            tensors[name] = toolkit.pack(values + zero, bits)
     return tensors
 
 
@@ -184,10 +174,7 @@ def _hides_zeros(scheme: qbackends.Scheme) -> bool:
 def _multipliers(weight: qbackends.QuantWeight, packed: Tensor) -> Tensor:
     """uint8 [out, groups]: a small float's code, or an integer in two's complement."""
     _, bits, zero = _MULTIPLIERS[weight.scheme.multipliers or ""]
-    groups = weight.scheme.groups(weight.in_features)
-    # They are packed as a weight's codes are.
-    codes = qbackends.QuantWeight(qbackends.Scheme(bits), groups, packed, weight.scales[:, :1])
-    return codes.codes() - zero
+    return toolkit.unpack(packed, bits, weight.scheme.groups(weight.in_features)) - zero
 
 
 def _paired(first: Any, second: Tensor | None) -> Tensor:

@@ -41,6 +41,7 @@ def price(
     targets: Sequence[Target],
     schemes: Mapping[str, Sequence[Scheme]],
     data: Data,
+    for_gptq: bool,
 ) -> dict[str, Prices]:
     """The prices of ``targets``, by name. If the caller gave no data, it makes some up.
 
@@ -48,11 +49,12 @@ def price(
     """
     settings = [f"{target.name} {list(map(str, schemes[target.name]))}" for target in targets]
     settings += [] if data.keys else [f"made up {data.count} {data.length}"]
+    settings += ["rounded"] if data.keys and not for_gptq else []
     journal = data.journal(model, chain(settings, (target.matrix() for target in targets)))
     found = distributed.from_first(lambda: journal.read_tensors("prices"))
     if found is None:
         with data.running(model), distributed.together():
-            if measured := _measure(model, targets, data):
+            if measured := _measure(model, targets, data, for_gptq):
                 prices = list(_prices(targets, schemes, measured))
                 found = {
                     key: torch.cat([getattr(p, key) for p in prices]) for key in Prices._fields
@@ -66,7 +68,9 @@ def price(
     return {t.name: Prices(*pair) for t, *pair in zip(targets, losses, costs, strict=True)}
 
 
-def _measure(model: nn.Module, targets: Sequence[Target], data: Data) -> list[list[Sensitivity]]:
+def _measure(
+    model: nn.Module, targets: Sequence[Target], data: Data, for_gptq: bool
+) -> list[list[Sensitivity]]:
     """Each target's sensitivities: as a layer, and as each table that has its weight.
 
     A process whose share of the data is empty gives an empty list.
@@ -92,7 +96,7 @@ def _measure(model: nn.Module, targets: Sequence[Target], data: Data) -> list[li
             list(chain(*tables.values())),
             batches.join(samples, _BATCH_TOKENS if joins else 1),
             data.entry,
-            for_gptq=bool(data.keys),
+            for_gptq,
         )
     users = (dict.fromkeys([target.module, *tables[target.name]]) for target in targets)
     return [[found[module] for module in modules if module in found] for modules in users]

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from ..errors import UsageError, warn
 from ..integrations import distributed
-from ..methods import rtn
+from ..methods import calls, rtn
 from ..methods.base import Method
-from ..methods.gptq import GPTQ
 from ..model.plan import Target
 from ..progress import track
 from ..scheme import Scheme
@@ -129,7 +128,7 @@ def calibrate(
     data = data if isinstance(data, Data) else read(model, targets, data, **options)
     _warn_if_little(sum(distributed.gather(sum(each.tokens for each in data.samples))), targets)
     settings = [f"{target.name} {target.spec.scheme}" for target in targets]
-    if method.name != GPTQ.name:  # released journals are all GPTQ's, and do not name it
+    if method.name.lower() != calls.GPTQ:  # released journals are all GPTQ's, and do not name it
         settings.append(method.name)
     with data.running(model):
         scheduler = Scheduler(model, targets, method, data.journal(model, settings), data.device)

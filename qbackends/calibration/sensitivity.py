@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import CalibrationError
+from ..methods import hessian
 from ..methods.allocation import Sensitivity
-from ..methods.hessian import DAMPING, Hessian
 from ..model.plan import find_heads, module_names
 from ..process import release_memory
 from ..progress import track
@@ -74,10 +74,10 @@ class _Sums:
                 "in float16, load it in bfloat16 or float32; otherwise check the data for them."
             )
         # An input that this data leaves idle may not be idle in use.
-        columns = self.columns + DAMPING * self.columns.median()
+        columns = self.columns + hessian.DAMPING * self.columns.median()
         if isinstance(self.grams, Tensor):
-            factored = [Hessian.factor(gram, self.tokens) for gram in self.grams]
-            columns = torch.cat([h.costs() * h.unit for h in factored])[: len(columns)]
+            factored = [hessian.factor(gram, self.tokens) for gram in self.grams]
+            columns = torch.cat([hessian.costs(h) * h.unit for h in factored])[: len(columns)]
         return Sensitivity(self.rows.double() / self.rows.sum(), columns)
 
 

@@ -164,7 +164,7 @@ class Scheduler:
                 return False
 
             def solve() -> QuantWeight:
-                solved = self.method.quantize(matrix, target.spec.scheme, sums).to("cpu")
+                solved = target.quantize(self.method, matrix, sums).to("cpu")
                 self.journal.write(target, solved)
                 return solved
 
@@ -187,11 +187,11 @@ class Scheduler:
         with_drift, is_residual, same = map(all, zip(*votes, strict=True))
         is_residual &= with_drift
         is_reusable = same and not is_residual
-        if is_reusable and self._cached and with_drift == (self._cached.sums.cross is not None):
+        if is_reusable and self._cached and with_drift == (self._cached.sums._cross is not None):
             return self._cached.sums
         self._cached = None  # free the old sums before the new ones are allocated
         sums = statistics.collect(target, matrix, self.pairs, with_drift, is_residual)
-        if sums.shareable and sums.tokens:
+        if sums._is_shareable and sums.tokens:
             self._cached = _CachedStatistics(sums, inputs)
         return sums
 

@@ -70,7 +70,7 @@ def collect(
                     "data; if the model overflows in float16, load it in bfloat16 or float32."
                 )
     tokens = sum(distributed.gather(tokens))
-    return Statistics(tokens, gram, cross, shareable, is_tied=bool(target.tied))
+    return Statistics(gram.diagonal(), gram, tokens, cross, shareable, bool(target.tied))
 
 
 def _rows(tensor: Tensor, real: Tensor | None, like: Tensor) -> Tensor:

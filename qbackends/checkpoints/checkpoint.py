@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, Error
+from ..errors import CheckpointError, Error, describe
 from ..formats import Format, Settings, registry
 from ..model.request import matches
+from ..trial import is_out_of_memory
 from ..weight import FLOATS, QuantWeight
 from .containers import Entry, Hub, locate_config, open_container
 from .containers.base import COUNT_LIMIT, not_finite, spoils
@@ -94,6 +95,10 @@ class Layer(Mapping[str, Tensor]):
             yield
         except Error as error:
             raise self.error(str(error)) from None
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise self.error(f"reading failed ({describe(error)})") from error
 
 
 def files_of(entries: Iterable[Entry]) -> str:
@@ -141,8 +146,7 @@ class Checkpoint:
             values = self._take_settings() | values
         self.settings = Settings(values, self.note, model_type=self.config.get("model_type"))
         with self._blame_settings():
-            for format in registry.FORMATS:
-                self.settings = format.translate(self.settings)
+            self.settings = registry.translated(self.settings)
             labelled = registry.labelled(self.settings)
             if labelled is not None:
                 labelled.check(self.settings)
@@ -154,8 +158,7 @@ class Checkpoint:
             for key, entry in self.entries.items()
             if not any(matches(pattern, key) for pattern in ignore)
         }
-        for format in registry.READABLE:
-            self._unstack(format)
+        self._unstack()
         self.format = registry.detect(self.floats, self.settings)
         self.layers: dict[str, Layer] = {}
         if self.format is not None:
@@ -249,9 +252,9 @@ class Checkpoint:
                 self._settings_files.append(file)
         return merged
 
-    def _unstack(self, format: Format) -> None:
+    def _unstack(self) -> None:
         """Replace each stack of experts in ``floats`` with its parts."""
-        for key, (before, after) in format.stacks(self.floats).items():
+        for key, (before, after) in registry.stacks(self.floats).items():
             stack = self.floats.pop(key)
             if len(stack.shape) < 3 or not 0 < stack.shape[0] <= COUNT_LIMIT:
                 raise CheckpointError(
@@ -262,7 +265,7 @@ class Checkpoint:
 
     def _group(self, format: Format) -> None:
         """Move the tensors of each quantized layer from ``floats`` to ``layers``."""
-        for prefix in format.layer_prefixes(self.floats):
+        for prefix in registry.layer_prefixes(format, self.floats):
             layer = Layer(prefix.removesuffix("."), format, self.settings)
             self.layers[layer.name] = layer
             for suffix in (*format.marks, *format.shares):

@@ -14,11 +14,12 @@ from torch import nn
 
 from .. import samples
 from ..errors import CheckpointError, UsageError, warn
-from ..formats import Format, LayerInfo, registry
+from ..formats import LayerInfo, WritableFormat, registry
 from ..formats.base import ACTIVATIONS
-from ..formats.shared import BlockFormat, SharedFormat
+from ..formats.own import OwnFormat
 from ..integrations import skeleton
 from ..interface import LayerSpec
+from ..methods import calls
 from ..model.budget import Budget
 from ..model.plan import float_reason, make_plan
 from ..model.request import FLOAT, Default, SchemeRequest, parse_embedding, parse_head, parse_scheme
@@ -45,7 +46,7 @@ class Job:
 
     def __init__(
         self,
-        format: Format | None,
+        format: WritableFormat | None,
         *,
         scheme: str | None,
         size: str | None,
@@ -53,11 +54,14 @@ class Job:
         head: str | None,
         embedding: str | None,
         calibration: str | Path | None,
+        method: str | None = None,
     ) -> None:
         self.format, self.skip, self.data = format or registry.FALLBACK, skip, calibration
-        self.head = parse_head(head) if head else Default(self.format.default_head or FLOAT)
+        self.method = calls.choose(method, calibration is not None, size is not None)
+        usual = self.format.default_head if isinstance(self.format, OwnFormat) else FLOAT
+        self.head = parse_head(head) if head else Default(usual)
         self.table = parse_embedding(embedding) if embedding else None
-        if self.table not in (None, FLOAT) and isinstance(self.format, SharedFormat):
+        if self.table not in (None, FLOAT) and not isinstance(self.format, OwnFormat):
             raise UsageError(
                 f"The format '{self.format.name}' keeps embeddings in float. Drop --embedding."
             )
@@ -79,7 +83,7 @@ class Job:
         self.scheme = wanted
 
     def _skip(self, model: nn.Module) -> list[str]:
-        if self.budget is not None or not isinstance(self.format, BlockFormat):
+        if self.budget is not None or isinstance(self.format, OwnFormat):
             return [*self.skip]
         names = [target.name for target in make_plan(model, self.scheme, self.skip, None).targets]
         return [*self.skip, *self.format.must_skip(names)]
@@ -89,7 +93,7 @@ class Job:
         if self.budget is not None:
             budget = replace(self.budget, dtype=stored)
             plan = budget.plan(model, self._skip(model))
-            menus, room = budget.menus(plan, _storage())
+            menus, room = budget.menus(plan, self.method, _storage())
             saved = SavedSize(plan, self.format, stored)
             return saved.fixed + min(room, sum(max(m.sizes.values()) for m in menus)), saved.weights
         plan = make_plan(model, self.scheme, self._skip(model), self.head, self.table)
@@ -105,13 +109,11 @@ class Job:
         stored, computes = _float_dtype(checkpoint), bool(self.data or self.budget)
         source = Source(checkpoint, torch.float32 if computes else stored, _CPU)
         if self.budget or isinstance(self.scheme, Mapping) or self.format is registry.ONE_FILE:
-            self.estimate(
-                source.model, checkpoint.float_dtypes()[0]
-            )  # it refuses before any reading
+            self.estimate(source.model, checkpoint.float_dtypes()[0])  # it refuses before reading
         # `save` narrows what it can of a float32 model, and so the budget must see the values.
         budget = self.budget and replace(self.budget, dtype=stored if stored.itemsize < 4 else None)
         request = self.scheme, self._skip(source.model), self.head, self.data, options, self.table
-        model = assemble(source, _storage(), *request, budget)
+        model = assemble(source, _storage(), *request, budget, self.method)
         if self.format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
             return model.float()
         return model.to(stored) if computes else model
@@ -170,7 +172,9 @@ def convert(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     return model
 
 
-def save_beside(model: Any, checkpoint: Checkpoint, out: Path, format: Format | None) -> str:
+def save_beside(
+    model: Any, checkpoint: Checkpoint, out: Path, format: WritableFormat | None
+) -> str:
     """Save ``model``, with the other files of the checkpoint that it came from."""
     if format is registry.ONE_FILE or checkpoint.location.is_file():  # it holds its tokenizer
         return save_with(model, out, format)
@@ -214,7 +218,7 @@ def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return reduce(torch.promote_types, checkpoint.float_dtypes())
 
 
-def _check_scheme(format: Format, scheme: Scheme) -> None:
+def _check_scheme(format: WritableFormat, scheme: Scheme) -> None:
     """Refuse now a scheme that ``format`` would refuse after all the work."""
     spec = LayerSpec(scheme, 256 * min(scheme.group_size or 1, 4096), 32, _CPU, torch.float32)
     layer = LayerInfo("", "", scheme, spec.in_features, 32, partial(samples.random_weight, spec))

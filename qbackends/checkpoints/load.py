@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from ..errors import UsageError, WeightError, warn
 from ..integrations import distributed
 from ..integrations.pretrained import is_pretrained
-from ..methods import rtn
+from ..methods import calls, rtn
 from ..methods.base import Method
 from ..model.budget import Budget
 from ..model.mark import is_quantized
 from ..model.plan import NEW, Plan, Target, float_reason, make_plan, note_float
-from ..model.quantize import method_for, quantize
+from ..model.quantize import quantize
 from ..model.request import DEFAULT_HEAD, SchemeRequest
 from ..nn.slicing import concatenate
 from ..scheme import Scheme
@@ -52,14 +52,15 @@ def load(
     embedding: Scheme | str | None = None,
     size: int | float | str | None = None,
     save_as: str | None = None,
+    method: str | None = None,
 ) -> Any:
     """Open a folder, a weights file, a GGUF file or a hub id, and return the model in eval mode.
 
     Quantized layers load exactly as they are stored. ``scheme`` quantizes the layers that are
     stored in float, and ``head`` a float output layer; they, ``backend``, ``calibration``,
-    ``skip``, ``tokenizer``, ``embedding``, ``size`` and ``save_as`` mean what they do for
-    ``apply``. With none of them, floats stay floats. A suffix, as in "org/repo:Q4_K_M", picks one
-    of several GGUF models.
+    ``skip``, ``tokenizer``, ``embedding``, ``size``, ``save_as`` and ``method`` mean what they
+    do for ``apply``. With none of them, floats stay floats. A suffix, as in "org/repo:Q4_K_M",
+    picks one of several GGUF models.
 
     Args:
         dtype: of the activations and the float tensors. "auto" is the checkpoint's own. None is
@@ -76,13 +77,16 @@ def load(
     """
     selector, device = Selector.of(backend), parse_device(device)
     dtype, budget = parse_dtype(dtype, device), Budget.of(size, save_as, scheme, head, embedding)
+    chosen = calls.choose(method, calibration is not None, budget is not None)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     hub = Hub(revision, token, cache_dir)
     checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
     with torch.inference_mode(False):
         source = Source(checkpoint, dtype, device, model)
     options = {"tokenizer": tokenizer}
-    return assemble(source, selector, scheme, skip, head, calibration, options, embedding, budget)
+    return assemble(
+        source, selector, scheme, skip, head, calibration, options, embedding, budget, chosen
+    )
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -115,10 +119,11 @@ def assemble(
     options: Mapping[str, Any] | None = None,
     embedding: Scheme | str | None = None,
     budget: Budget | None = None,
+    method: Method | None = None,
 ) -> Any:
     """Fill the skeleton of ``source``, quantizing what is asked. ``options`` go to calibration."""
     model, checkpoint = source.model, source.checkpoint
-    method = method_for(calibration)
+    method = method or calls.choose(None, calibration is not None)
     with torch.inference_mode(False), torch.no_grad():
         restore(source, selector)
         plan = _plan(source, scheme, skip, head, embedding, method, budget)
@@ -147,7 +152,7 @@ def _plan(
 ) -> Plan:
     """The plan for the layers that are stored in float."""
     model, is_float = source.model, source.checkpoint.format is None
-    is_asked = scheme is not None or budget is not None or method.needs_data
+    is_asked = scheme is not None or budget is not None or method.name != calls.ROUNDING
     for key in source.match.new:
         note_float(source.match.owner(key), NEW)
     plan = budget.plan(model, skip) if budget else make_plan(model, scheme, skip, head, embedding)
@@ -194,14 +199,12 @@ class _Stored(Target):
         return torch.cat(list(self._blocks()))
 
     def check(self, method: Method) -> None:
-        method.check(self.spec.scheme, layer_name(self.name))  # values are checked as they are read
+        # The values are checked as they are read.
+        calls.check(method, self.spec.scheme, layer_name(self.name))
 
     def take_weight(self, method: Method) -> QuantWeight:
         if self.weight is None:
-            method = self.method or method
             self.source.fill_bias(self.name, self.module)
-            self.weight = concatenate(
-                [method.quantize(b, self.spec.scheme) for b in self._blocks()]
-            )
+            self.weight = concatenate([self.quantize(method, b) for b in self._blocks()])
             assert self.weight is not None
         return super().take_weight(method)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, describe
 from ..formats.base import ACTIVATIONS
-from ..formats.registry import UNQUANTIZED
+from ..formats.registry import FALLBACK, UNQUANTIZED
 from ..integrations import skeleton
 from ..model import swap
 from ..nn import float_layers
@@ -75,7 +75,7 @@ class Match:
         self._markers = set(markers.values())
         kind = checkpoint.config.get("model_type")
         names = {key: remote_code.rename(kind, key) for key in self.stored if key not in markers}
-        routes, unplaced = find_routes(model, names, self.format.writes != "state_dict")
+        routes, unplaced = find_routes(model, names, self.format is not FALLBACK)
         for route in (*routes, *self._tables_without_head(markers, unplaced)):
             self._accept(route)
         self._tie()
@@ -114,7 +114,11 @@ class Match:
 
     def _marked(self, key: str) -> str | None:
         """The model's matrix whose values are stored elsewhere, if ``key`` is a marker for one."""
-        if isinstance(entry := self.stored[key], Entry) and self.format.is_header(entry):
+        if (
+            isinstance(entry := self.stored[key], Entry)
+            and self.format is FALLBACK
+            and FALLBACK.is_header(entry)
+        ):
             for name in spellings(self.model, key):
                 if name in self.state:
                     return name if self.state[name].ndim > 1 else None

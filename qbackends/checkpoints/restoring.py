@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..formats.registry import ONE_FILE
 from ..interface import LayerSpec
 from ..model import swap
 from ..model.plan import REMARK, find_heads, module_names, note_float
@@ -76,7 +77,8 @@ def _remark(source: Source, name: str, old: nn.Module, new: nn.Module | None) ->
     match = source.match
     keys = [dotted(name, own) for own in old._parameters if dotted(name, own) in match.origins]
     stored = [match.stored[each] for key in keys for each in match.origins[key][0].keys]
-    remarks = {item.format.remark(item) or "" for item in stored if isinstance(item, Layer)} - {""}
+    in_gguf = (item for item in stored if isinstance(item, Layer) and item.format is ONE_FILE)
+    remarks = {ONE_FILE.remark(item) or "" for item in in_gguf} - {""}
     for layer in new.modules() if new is not None and remarks else ():
         if isinstance(layer, Linear):
             vars(layer)[REMARK] = ", ".join(sorted(remarks))

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError, describe, warn
-from ..formats import Contents, Format, registry
+from ..formats import Contents, WritableFormat, registry
+from ..formats.own import OwnFormat
 from ..formats.registry import FALLBACK, ONE_FILE, UNQUANTIZED
-from ..formats.shared import SharedFormat
 from ..integrations import diffusers, peft, pretrained_saving, pytorch
 from ..integrations.pretrained import is_pretrained
 from ..model import adopt, budget
@@ -30,8 +30,6 @@ from .containers.gguf.reading import is_gguf
 from .describing import contents_of, rebuild
 from .stored_model import StoredModel
 from .tokenizer import origin_file
-
-_SHARED = [format for format in registry.WRITABLE if isinstance(format, SharedFormat)]
 
 
 def save(
@@ -54,6 +52,7 @@ def save(
             it can. A file that vLLM would refuse gets a warning, unless "qbackends" was named.
             For a model that was given a size, None is the format that the size was counted in.
             "gguf" writes one file for llama.cpp, and a ``path`` that ends in ".gguf" implies it.
+            Plugins may add other formats.
         tokenizer: a tokenizer or processor, to save beside the model, in place of an older one.
             A save to or from a GGUF file gets the one that the model came with by default.
     """
@@ -64,7 +63,7 @@ def save(
     return save_with(model, Path(path), format_for(Path(path), format), tokenizer=tokenizer)
 
 
-def format_for(path: Path, name: str | None) -> Format | None:
+def format_for(path: Path, name: str | None) -> WritableFormat | None:
     """The format that a caller has named, in so many words or by the suffix of a new file."""
     if name is None and is_gguf(path) and not path.is_dir():
         return registry.ONE_FILE
@@ -74,7 +73,7 @@ def format_for(path: Path, name: str | None) -> Format | None:
 def save_with(
     model: nn.Module,
     path: Path,
-    named: Format | None,
+    named: WritableFormat | None,
     add_files: Callable[[Path], object] | None = None,
     tokenizer: Any = None,
 ) -> str:
@@ -97,7 +96,7 @@ def save_with(
 def _save(
     model: nn.Module,
     folder: Path,
-    named: Format | None,
+    named: WritableFormat | None,
     add_files: Callable[[Path], object] | None,
     tokenizer: Any,
 ) -> str:
@@ -129,7 +128,7 @@ def _save(
     originals.protect(model, folder, writes_floats)
 
     stored_model = StoredModel(model)
-    for_shared = is_pretrained(model) if named is None else named in _SHARED
+    for_shared = is_pretrained(model) if named is None else not isinstance(named, OwnFormat)
     contents = contents_of(stored_model, for_shared)
     format = _choose(named, contents)
     metadata = originals.DEQUANTIZED if writes_floats and originals.rounded_layers(model) else {}
@@ -165,18 +164,20 @@ def _save_file(model: nn.Module, file: Path, tokenizer: Any) -> str:
     return ONE_FILE.name
 
 
-def _choose(named: Format | None, contents: Contents) -> Format:
+def _choose(named: WritableFormat | None, contents: Contents) -> WritableFormat:
     """The format that was named, or else the first candidate that can hold the model."""
     for format in [named] if named else registry.candidates(contents):
         if (cause := registry.refusal(format, contents)) is None:
             return format
     text = f"The format '{format.name}' cannot hold this model: {cause}."
-    if format in _SHARED:
+    if not isinstance(format, OwnFormat):
         text += (
             " For another scheme or skip=, start again from the float model; or, at the cost of a "
             "second rounding, call qbackends.dequantize(model) and then qbackends.apply."
         )
-        if other := next((f for f in _SHARED if not registry.refusal(f, contents)), None):
+        if other := next(
+            (f for f in registry.shared(contents) if not registry.refusal(f, contents)), None
+        ):
             text += f" The format '{other.name}' holds this one as it is."
     if not registry.refusal(FALLBACK, contents):
         text += f" The format '{FALLBACK.name}' holds any model exactly."
@@ -186,7 +187,7 @@ def _choose(named: Format | None, contents: Contents) -> Format:
 def _write(
     stored_model: StoredModel,
     contents: Contents,
-    format: Format,
+    format: WritableFormat,
     folder: Path,
     add_files: Callable[[Path], object] | None,
     metadata: dict[str, str],
@@ -214,7 +215,7 @@ def _write(
             if pretrained_saving.can_rebuild(model):
                 rebuild(model, Checkpoint(new), settings.get("generation_config.json"))
         except CheckpointError as error:
-            if format in _SHARED:  # other tools would open it with random weights
+            if not isinstance(format, OwnFormat):  # other tools would open it with random weights
                 raise _failure(folder, error) from None
             _refuse_or_warn(model, folder, error)
 
@@ -240,7 +241,7 @@ def _refuse_or_warn(model: nn.Module, folder: Path, error: CheckpointError) -> N
     )
 
 
-def _warn_for_vllm(contents: Contents, format: Format, folder: Path) -> None:
+def _warn_for_vllm(contents: Contents, format: WritableFormat, folder: Path) -> None:
     if cause := format.vllm_refusal(contents):
         warn(
             f"vLLM will not open {folder}, which is in the format '{format.name}': {cause}. "
@@ -252,7 +253,7 @@ def _warn_for_vllm(contents: Contents, format: Format, folder: Path) -> None:
 def _vllm_remedy(contents: Contents) -> str:
     body = replace(contents, layers=tuple(layer for layer in contents.layers if not layer.is_head))
     for kept, how in ((contents, ""), (body, " with a float head (head=None, or --head float)")):
-        for format in _SHARED:
+        for format in registry.shared(contents):
             if not registry.refusal(format, kept) and not format.vllm_refusal(kept):
                 return f"It takes this model{how} in the format '{format.name}'."
     remedy = f"It takes the format '{UNQUANTIZED.name}', at full size."

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, Error, UsageError
-from ..formats import groups
 from ..formats.ggml_blocks import KEPT, TYPES
 from ..formats.gguf import type_for
 from ..integrations.pretrained import is_pretrained
@@ -20,7 +19,7 @@ from ..model.plan import REMARK
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, is_experts
 from ..nn.linear import Linear
-from ..weight import QuantWeight, fits
+from ..weight import QuantWeight, fits, restate
 from .config import make_config
 from .containers.gguf import settings, vocabulary, writing
 from .containers.gguf.header import Metadata, TensorInfo
@@ -264,7 +263,7 @@ def _as_stored(name: str, type_name: str, names: Names, source: QuantWeight | Te
     if isinstance(source, QuantWeight):
         kind = next(kind for kind in KEPT if kind.name == type_name)
         try:
-            values = kind.encode(groups.restate(source, kind.scheme))
+            values = kind.encode(restate(source, kind.scheme))
         except CheckpointError as error:
             raise CheckpointError(
                 f"in '{name}', {error}. If it was once a lattice type, start from that GGUF file; "

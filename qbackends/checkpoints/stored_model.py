@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
-from ..formats import Contents, Format, LayerInfo, groups
+from ..formats import Contents, LayerInfo, WritableFormat
 from ..formats.contents import split_block
-from ..formats.shared import SharedFormat
+from ..formats.own import OwnFormat
 from ..integrations import pretrained_saving
 from ..integrations.conversions import reverter
 from ..integrations.pretrained import is_pretrained
@@ -24,7 +24,7 @@ from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
 from ..progress import track
-from ..weight import QuantWeight
+from ..weight import QuantWeight, restate
 from .checkpoint import dotted
 from .matching import HEAD
 from .routes import id_matrix, ids_in, row_ids, rows_named
@@ -52,9 +52,9 @@ class StoredModel:
         # A fused layer may be stored as several, one after the other, and is unpacked only once.
         self._unpack = lru_cache(1)(lambda name: modules[name].unpack())
 
-    def tensors(self, format: Format, contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, format: WritableFormat, contents: Contents) -> Iterator[tuple[str, Tensor]]:
         """Everything that ``format`` stores. It must have accepted ``contents``."""
-        if isinstance(format, SharedFormat):
+        if not isinstance(format, OwnFormat):
             return self._layers(format, contents)
         return self._state_dict() if format.writes == "state_dict" else self._floats()
 
@@ -210,7 +210,7 @@ class StoredModel:
                 tensors |= _plain_tensors(name, module)
         return tensors
 
-    def _layers(self, format: SharedFormat, contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    def _layers(self, format: WritableFormat, contents: Contents) -> Iterator[tuple[str, Tensor]]:
         """The float tensors and the encoded layers, as the family stores them."""
         repeats = set() if format.repeats_tied_weights else self._repeats()
         scheme = format.common_scheme(contents)
@@ -228,7 +228,7 @@ class StoredModel:
                 if f"{stored}.weight" != HEAD and "." not in stored:
                     yield HEAD, plain[HEAD]
             for layer in layers[key]:
-                tensors = format.encode(groups.restate(layer.unpack(), scheme or layer.scheme))
+                tensors = format.encode(restate(layer.unpack(), scheme or layer.scheme))
                 yield from ((dotted(layer.stored_name, s), t) for s, t in tensors.items())
 
     def _unit_scales(self, block: list[str]) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on t
 
 def check_output(out: Path, format: Any) -> None:
     """Refuse now what the save would refuse after all the work."""
-    if format is not None and format.writes == "file" and out.suffix.lower() == ".gguf":
+    if getattr(format, "writes", None) == "file" and out.suffix.lower() == ".gguf":
         out = out.parent
     blocker = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
     if not blocker.is_dir():

@@ -56,6 +56,9 @@ def quantize(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the size of the result, and read no weights.")
     ] = False,
+    method: Annotated[
+        str | None, Option(help="The default is gptq with --calibration, and otherwise rounding.")
+    ] = None,
 ) -> None:
     """Quantize a checkpoint a layer at a time, and save it with the folder's other files."""
     from ..checkpoints import commands
@@ -80,7 +83,7 @@ def quantize(
         _check_plan_file(save_plan, dry_run)
     data = calibration if calibration is None or calibration == "self" else Path(calibration)
     wanted = {"scheme": scheme, "size": size, "head": head, "embedding": embedding}
-    job = commands.Job(named, skip=skip or (), calibration=data, **wanted)
+    job = commands.Job(named, skip=skip or (), calibration=data, method=method, **wanted)
     if dry_run:
         nbytes, weights = job.estimate(*commands.outline(model, Hub(revision), ignore or ()))
         print(

@@ -1,11 +1,10 @@
-"""The ``Format`` class, the settings that it is given, and checked access to stored tensors."""
+"""The classes of formats, their settings, and checked access to stored tensors."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,8 +29,6 @@ Shapes = Mapping[str, Shaped]
 
 Tensors = Mapping[str, Tensor]
 """One layer's tensors, by what follows the layer's name: "qweight", "weight.absmax"."""
-
-INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 # Code books and two-level scales are left out, because they decode more slowly.
 _INTEGER_SCHEMES = (
@@ -79,18 +76,21 @@ class Settings:
             raise CheckpointError(f"the setting '{key}' is {value!r}, not {kind.__name__}")
         return value.strip().lower() if isinstance(value, str) else value
 
+    def note_rounded_activations(self) -> None:
+        """Say that the checkpoint asks for quantized activations too, which are run in float."""
+        self.note(ACTIVATIONS)
+
 
 class Format:
-    """A way to store quantized layers. Each format subclasses this in a file of its own.
+    """Reads quantized layers. The smallest format sets ``name`` and ``marks``, and has ``decode``.
 
-    Reading raises CheckpointError with a bare cause, to which the caller adds the file and the
-    layer. A refusal to write is returned, as a cause and a remedy with no final full stop.
+    One instance serves every call, so it keeps nothing between calls. It raises CheckpointError
+    with a bare cause, to which the caller adds the file, the layer and the remedy.
     """
 
     name: str
+    """Its ``quant_method`` in a ``quantization_config``, in lower case."""
     aliases: tuple[str, ...] = ()
-    features: frozenset[str] = frozenset()
-    """The ``Scheme.features`` that it knows. It is never asked about a scheme that has others."""
     marks: tuple[str, ...] = ()
     """The names of the tensors that only a quantized layer has."""
     shares: tuple[str, ...] = ()
@@ -101,17 +101,23 @@ class Format:
     """The optional tensors that every layer of a checkpoint must have if one layer does."""
     has_activation_scales = False
     """Whether it stores the scales by which some activations' outputs are divided."""
-    writes: Literal["layers", "state_dict", "floats", "file"] | None = None
-    """What ``save`` stores: encoded layers, our modules' state dict, dequantized weights, or a
-    GGUF file in place of a folder."""
-    settings_file: str | None = None
-    """The file in which its readers expect a second copy of the ``quantization_config``."""
-    default_head: str | None = "int8"
-    """The scheme that the ``quantize`` command gives the head. None leaves it float."""
-    spare_bytes = 0
-    """The most that a layer takes beyond what a few of its rows, multiplied up, would."""
 
-    # Reading.
+    def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
+        """A layer's weight. ``in_features`` is the model's, if that is known."""
+        raise NotImplementedError(f"{type(self).__name__} must implement decode.")
+
+    def outputs(self, tensors: Tensors) -> int:
+        """The number of a layer's outputs. Looking a tensor up reads it, so leave the codes."""
+        if self.row_tensors:
+            raise CheckpointError(f"'{self.row_tensors[0]}' is missing, or is not a matrix")
+        return self.decode(dict(tensors), Settings(), None).out_features
+
+    def check(self, settings: Settings) -> None:
+        """Raise for the settings of a variant that it does not read."""
+
+    def detect(self, stored: Shapes, settings: Settings) -> bool:
+        """Whether the tensors are in this format, when the label is missing or wrong."""
+        return bool(ending_in(stored, *self.marks))
 
     def translate(self, settings: Settings) -> Settings:
         """Restate settings that bear this format's label but describe another format's tensors."""
@@ -122,92 +128,70 @@ class Format:
         with what precedes and what follows an expert's number in the name of its part."""
         return {}
 
-    def check(self, settings: Settings) -> None:
-        """Raise for the settings of a variant that we do not read."""
 
-    def detect(self, stored: Shapes, settings: Settings) -> bool:
-        """Whether the tensors are in this format, when the label is missing or wrong."""
-        return bool(ending_in(stored, *self.marks))
+class WritableFormat(Format):
+    """A format that ``save`` writes too. It adds ``encode`` and ``layer_refusal``.
 
-    def layer_prefixes(self, stored: Shapes) -> list[str]:
-        """The name of each quantized layer with a final dot, or "" for a model of one layer."""
-        found = ending_in(stored, *self.marks)
-        if "weight" in self.shares:
-            # Integers under a float weight's name are a layer that has lost its other tensors.
-            weights = ending_in(stored, "weight")
-            found += [p for p in weights if not stored[f"{p}weight"].dtype.is_floating_point]
-        return list(dict.fromkeys(found))
+    ``save`` asks before it writes anything. A refusal is a cause and a remedy with no final full
+    stop, and None accepts. A tied head and the embeddings are always refused for it.
+    """
 
-    def is_header(self, stored: Shaped) -> bool:
-        """Whether a tensor only stands in the place of a matrix that is stored elsewhere."""
-        return False
+    features: frozenset[str] = frozenset()
+    """The ``Scheme.features`` that it knows. It is never asked about a scheme that has others."""
+    quantizes_head = True
+    """Whether its readers take a quantized head."""
+    repeats_tied_weights = False
+    """Whether a tied float weight must be stored under each of its names."""
+    settings_file: str | None = None
+    """The file in which its readers expect a second copy of the ``quantization_config``."""
+    spare_bytes = 0
+    """The most that a layer takes beyond what a few of its rows, multiplied up, would."""
 
-    def outputs(self, tensors: Tensors) -> int:
-        """The number of a layer's outputs, found without reading its codes."""
-        raise CheckpointError(f"'{self.row_tensors[0]}' is missing, or is not a matrix")
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        """The tensors of a layer that it has accepted, which ``decode`` must undo exactly."""
+        raise NotImplementedError(f"{type(self).__name__} must implement encode.")
 
-    def remark(self, tensors: Tensors) -> str | None:
-        """What ``report`` should say about a layer. No tensor is read for it."""
+    def layer_refusal(self, layer: LayerInfo) -> str | None:
+        """Why it cannot hold one layer exactly."""
         return None
 
-    def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
-        """A layer's weight. ``in_features`` is the model's, if that is known."""
-        raise NotImplementedError
+    def model_refusal(self, contents: Contents) -> str | None:
+        """Why it cannot hold a model, for rules that span layers."""
+        return None
 
-    # Writing.
+    def describe(self, contents: Contents) -> dict[str, Any] | None:
+        """The ``quantization_config`` of a model that it holds."""
+        return {"quant_method": self.name}
+
+    def common_scheme(self, contents: Contents) -> Scheme | None:
+        """A scheme, with groups that divide every layer's, in which to restate them all."""
+        return None
 
     def priority(self, contents: Contents) -> int:
         """Its rank when ``save`` chooses a format. The highest comes first, and 0 means never."""
         return 0
 
-    def refusal(self, contents: Contents) -> str | None:
-        """Why it cannot hold a model exactly, or None. ``save`` asks before it writes anything."""
-        return None
-
-    def family_refusal(self, model_type: object) -> str | None:
-        """Why it can hold no model of this ``model_type``, or None."""
-        return None
-
-    def layer_refusal(self, layer: LayerInfo) -> str | None:
-        """Why it cannot hold one layer exactly, or None."""
-        return None
-
     def vllm_refusal(self, contents: Contents) -> str | None:
-        """Why vLLM 0.35 on a CUDA card would not open a model that this format holds, or None."""
-        return "it does not read this format"
-
-    def describe(self, contents: Contents) -> dict[str, Any] | None:
-        """The ``quantization_config`` of a model that it holds, or None to write none."""
+        """Why vLLM would not open a model that it holds. ``save`` then warns."""
         return None
+
+    # These plan a model for this format, before it is quantized.
 
     def default_scheme(self, calibrated: bool) -> str:
         """The scheme that the ``quantize`` command uses if it is given none."""
         return "int4" if calibrated else "int8"
 
-    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        """The tensors of a layer that ``layer_refusal`` accepts."""
-        raise NotImplementedError
-
-    # Size budgets.
+    def must_skip(self, names: Collection[str]) -> list[str]:
+        """Which of a model's linear layers must stay float, as ``skip`` takes them."""
+        return []
 
     def budget_schemes(self, is_expert: bool) -> Sequence[str]:
-        """The schemes that a budget chooses from, less those that the format refuses."""
+        """The schemes that a size budget chooses from, less those that the format refuses."""
         return _INTEGER_SCHEMES
 
     def alike(self, name: str, is_expert: bool) -> str:
-        """A key that is the same for layers that must share a scheme.
-
-        Engines stack a block's experts, so those of one projection always do.
-        """
-        return re.sub(r"\d+(?=\.[^.]+$)", "*", name) if is_expert else name
-
-    def float_bytes(self, name: str, dimensions: int, dtype: torch.dtype) -> int:
-        """The most bytes that each element of an unquantized tensor takes."""
-        return dtype.itemsize
-
-    def tie_bytes(self, scheme: Scheme) -> int:
-        """The bytes that stand for an embedding whose table is stored with the head."""
-        return 0
+        """A key that is the same for layers that must share a scheme under a size budget."""
+        return ""
 
 
 def ending_in(stored: Shapes, *suffixes: str) -> list[str]:

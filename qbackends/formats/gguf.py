@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..scheme import FEATURES, Scheme
-from ..weight import QuantWeight
-from . import groups
-from .base import Format, Settings, Tensors, take
+from ..scheme import Scheme
+from ..weight import QuantWeight, restate
+from .base import Settings, Tensors, take
 from .contents import Contents, LayerInfo
 from .ggml_blocks import KEPT, TYPES, BlockType, WidenedType
+from .own import OwnFormat
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -46,9 +46,8 @@ def type_for(scheme: Scheme) -> BlockType | None:
     return next((kind for kind in KEPT if kind.scheme == scheme), None)
 
 
-class Gguf(Format):
+class Gguf(OwnFormat):
     name = "gguf"
-    features = FEATURES
     marks = row_tensors = tuple(map(mark_of, TYPES))
     writes = "file"
     default_head = "q8_0"
@@ -64,6 +63,7 @@ class Gguf(Format):
         return weight
 
     def remark(self, tensors: Tensors) -> str | None:
+        """What ``report`` should say about a layer. No tensor is read for it."""
         kind = TYPES[next(iter(tensors)).removeprefix(mark_of(""))]
         return f"widened exactly from {kind.name}" if isinstance(kind, WidenedType) else None
 
@@ -71,7 +71,7 @@ class Gguf(Format):
         known = ", ".join(ARCHITECTURES)
         return None if model_type in ARCHITECTURES else f"we write {known}, not {model_type!r}"
 
-    def refusal(self, contents: Contents) -> str | None:
+    def model_refusal(self, contents: Contents) -> str | None:
         for layer in contents.layers:
             if cause := self.layer_refusal(layer):
                 remedy = "head='q8_0'" if layer.is_head else "such a scheme"
@@ -94,7 +94,7 @@ class Gguf(Format):
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         kind = type_for(weight.scheme)
         assert kind is not None
-        return {mark_of(kind.name): kind.encode(groups.restate(weight, kind.scheme))}
+        return {mark_of(kind.name): kind.encode(restate(weight, kind.scheme))}
 
     def budget_schemes(self, is_expert: bool) -> Sequence[str]:
         return (
@@ -105,6 +105,3 @@ class Gguf(Format):
     def float_bytes(self, name: str, dimensions: int, dtype: torch.dtype) -> int:
         is_wide = dimensions == 1 or name.endswith(_WIDE_MATRICES)
         return 4 if is_wide else min(dtype.itemsize, 4)
-
-
-FORMAT = Gguf()

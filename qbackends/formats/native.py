@@ -13,21 +13,22 @@ from torch import Tensor
 
 from ..errors import CheckpointError, WeightError
 from ..nn import state
-from ..scheme import FEATURES, Scheme
+from ..scheme import Scheme
 from ..weight import QuantWeight
-from .base import Format, Settings, Shaped, Shapes, Tensors, ending_in, take, take_scales
+from .base import Settings, Shaped, Shapes, Tensors, ending_in, take, take_scales
 from .contents import Contents
+from .own import OwnFormat
 
 
-class Native(Format):
+class Native(OwnFormat):
     name = "qbackends"
     writes = "state_dict"
-    features = FEATURES
     marks = ("packed",)
     shares = tuple(key for key in state.KEYS if key != "packed")
     has_activation_scales = True
 
     def is_header(self, stored: Shaped) -> bool:
+        """Whether a tensor only stands in the place of a matrix that is stored elsewhere."""
         return stored.dtype == torch.int32 and len(stored.shape) == 1
 
     def detect(self, stored: Shapes, settings: Settings) -> bool:
@@ -36,11 +37,6 @@ class Native(Format):
             # Our modules may hold floats alone, after `dequantize` on a model that has an adapter.
             return has_header or bool(ending_in(stored, "act.scales"))
         return has_header and super().detect(stored, settings)
-
-    def layer_prefixes(self, stored: Shapes) -> list[str]:
-        """A header with no other tensors is not a layer: it stands for a tied table."""
-        found = super().layer_prefixes(stored)
-        return [p for p in found if f"{p}packed" in stored or f"{p}scales" in stored]
 
     def check(self, settings: Settings) -> None:
         version = settings.typed(int, "version")
@@ -79,6 +75,3 @@ class Native(Format):
         version = state.version_for([*contents.schemes, *contents.tables])
         label = {"quant_method": self.name, "version": version}
         return label if contents.has_our_modules else None
-
-
-FORMAT = Native()

@@ -19,12 +19,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoints.routes import is_transposed
 from ..errors import CheckpointError, UsageError
-from ..methods import rtn
+from ..methods import calls, rtn
 from ..model import request
 from ..model.dequantize import dequantize
 from ..model.mark import METHOD, is_quantized
 from ..model.plan import NEW, Plan, make_plan
-from ..model.quantize import finish, method_for, quantize
+from ..model.quantize import finish, quantize
 from ..model.request import DEFAULT_HEAD, SchemeRequest
 from ..nn import state
 from ..scheme import Scheme
@@ -144,7 +144,7 @@ class Quantizer(HfQuantizer):
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         plan = self._plan(model)
         for target in plan.targets:
-            method_for(None).check(target.spec.scheme, layer_name(target.name))
+            calls.check(calls.find(calls.ROUNDING), target.spec.scheme, layer_name(target.name))
         self._specs = {t.name: t.spec for t in plan.targets if f"{t.name}.weight" not in tied}
         parameters = dict(model.named_parameters())
         self._streamed = {f"{n}.weight": [n] for n in self._specs if f"{n}.weight" in parameters}
@@ -183,7 +183,7 @@ class Quantizer(HfQuantizer):
             matrices = value if value.ndim == 3 else [value]
             for name, matrix in zip(self._streamed[key], matrices, strict=True):
                 rtn.check_float(matrix, f"The weight of {layer_name(name)}")
-                self._weights[name] = method_for(None).quantize(matrix, self._specs[name].scheme)
+                self._weights[name] = rtn.quantize(matrix, self._specs[name].scheme)
         return others
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -211,7 +211,7 @@ class Quantizer(HfQuantizer):
             name for key in filter(self._streams, self._streamed) for name in self._streamed[key]
         }
         plan.leave_float(lambda t: NEW if t.weight is None and t.name in due else None)
-        quantize(plan, method_for(None), Selector.of(self.quantization_config.backend))
+        quantize(plan, calls.find(calls.ROUNDING), Selector.of(self.quantization_config.backend))
 
     def _fill(self, model: Any) -> None:
         """Read one of our folders into the skeleton that transformers built, and place it."""
@@ -233,7 +233,7 @@ class Quantizer(HfQuantizer):
         assemble(source, Selector("reference" if self._is_sharded else None))
         if self._is_sharded:
             del source
-            quantize(tensor_parallel.distribute(model), method_for(None), Selector())
+            quantize(tensor_parallel.distribute(model), calls.find(calls.ROUNDING), Selector())
         elif is_spread(places):
             placement.dispatch(model, places, self._max_memory)
             finish(model)

@@ -1,67 +1,78 @@
-"""What a quantization method is, and the calibration statistics that it may be given."""
+"""What a quantization method is, and the statistics that it may be given."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..errors import UsageError
 from ..scheme import Scheme
 from ..weight import QuantWeight
+from . import hessian
+from .hessian import Hessian
 
 
-class Method(ABC):
+class Method:
     """A way to choose the codes and scales of one layer. It sees and changes no other layer.
 
+    One instance serves every call from every thread, so it keeps nothing between calls.
+
     Attributes:
-        name: identifies the method in messages, and in the key of a resumable calibration.
-        features: the scheme features that it knows. It is never given a scheme with any other.
-        needs_data: whether it takes calibration statistics. A method that does not may be given
-            a matrix a few rows at a time, so it must treat each row on its own.
+        name: what users pass as ``method=``, in either case.
+        features: the ``Scheme.features`` that it knows. It is never given a scheme with any other.
+        needs_data: whether it takes calibration data. A method that does not may be given a
+            matrix a few rows at a time, so it must treat each row on its own.
     """
 
     name: str
     features: frozenset[str] = frozenset()
     needs_data: bool = False
 
-    @abstractmethod
-    def quantize(
-        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
-    ) -> QuantWeight:
-        """Quantize a finite float [out, in] matrix."""
+    def decline(self, scheme: Scheme) -> str | None:
+        """Why it cannot make ``scheme``, with the remedy; None to accept."""
+        return None
 
-    def check(self, scheme: Scheme, what: str = "this weight") -> None:
-        """Raise UsageError, naming ``what``, if ``scheme`` has a feature that this method lacks."""
-        if reason := scheme.unsupported(self.features):
-            raise UsageError(
-                f"Cannot quantize {what} by {self.name}: {reason}. Choose another scheme."
-            )
+    def quantize(
+        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None
+    ) -> QuantWeight:
+        """Quantize a finite float [out, in] matrix, on its device and without writing to it.
+
+        Without ``needs_data``, it gets statistics only under a size, and then only their ``costs``.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement quantize.")
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Sums over the calibration tokens that reach a layer.
+    """What is known of a layer's inputs X [tokens, in], once the layers before it are quantized.
 
-    X [tokens, in] is the layer's input once the layers before it are quantized, and F is its input
-    in the float model. The drift E [tokens, out] is the float output less the one that X gives.
+    Other layers may share its tensors, so never write to them.
 
     Attributes:
-        gram: XᵀX [in, in].
-        cross: for each half of the tokens, (F - X)ᵀX [2, in, in] if ``shareable``, and otherwise
-            EᵀX [2, out, in]. It is None for a layer that must not correct the drift.
-        shareable: nothing here depends on the weight, so layers with the same input can share it.
-        is_tied: the weight is an embedding table too.
+        costs: [in], in proportion to the harm that a squared error in each column does.
+        gram: XᵀX [in, in] in float32. It may be singular, or zero.
     """
 
-    tokens: int
-    gram: Tensor
-    cross: Tensor | None = None
-    shareable: bool = True
-    is_tied: bool = False
+    costs: Tensor
+    gram: Tensor | None = None
+    tokens: int = 0
+    # F is the layer's input in the float model, and E [tokens, out] the float output less the one
+    # that X gives. For each half of the tokens, this is (F - X)ᵀX [2, in, in], which layers with
+    # the same input can share, or else EᵀX [2, out, in]. None: the layer must not correct E.
+    _cross: Tensor | None = None
+    _is_shareable: bool = True
+    _is_tied: bool = False
 
-    def drift(self, weight: Tensor, rows: slice) -> Tensor:
-        """EᵀX [2, rows, in] for some rows of the layer's ``weight``."""
-        assert self.cross is not None
-        return weight[rows].float() @ self.cross if self.shareable else self.cross[:, rows]
+    def hessian(self, group_size: int | None = None) -> Hessian:
+        """``gram``, damped and factored, in an order that keeps groups of this size together."""
+        assert self.gram is not None, "only a method with needs_data is given a Gram matrix"
+        damping = hessian.TIED_DAMPING if self._is_tied else hessian.DAMPING
+        return hessian.factor(self.gram, self.tokens, damping, group_size)
+
+    def corrected(self, weight: Tensor, rows: slice, factored: Hessian) -> Tensor:
+        """Some rows of ``weight`` in float32, adjusted to cancel the errors of earlier layers."""
+        values = weight[rows].float()
+        if self._cross is None:
+            return values
+        drift = values @ self._cross if self._is_shareable else self._cross[:, rows]
+        return values + hessian.regress(factored, drift)

@@ -1,36 +1,13 @@
-"""Round to nearest: quantization that needs no data."""
+"""Round to nearest, which the core needs wherever no caller has chosen a method."""
 
 import torch
 from torch import Tensor
 
-from .. import bitpack
 from ..errors import WeightError
-from ..scheme import FEATURES, Scheme
-from ..weight import QuantWeight, row_blocks
-from . import grid
-from .base import Method, Statistics
-from .search import search
-
-
-class Rounding(Method):
-    """Gives each weight the nearest value on a grid that spans its group.
-
-    Given ``costs`` [in], the cost of a squared error in each column, it searches for better grids.
-    """
-
-    name = "rounding"
-    features = FEATURES
-
-    def __init__(self, costs: Tensor | None = None) -> None:
-        self.costs = costs
-
-    def quantize(
-        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
-    ) -> QuantWeight:
-        return quantize(weight, scheme, self.costs)
-
-
-ROUNDING = Rounding()
+from ..scheme import Scheme
+from ..weight import QuantWeight
+from . import calls
+from .base import Statistics
 
 
 def check_float(weight: Tensor, what: str) -> None:
@@ -54,20 +31,7 @@ def check_float(weight: Tensor, what: str) -> None:
 
 @torch.no_grad()
 def quantize(weight: Tensor, scheme: Scheme, costs: Tensor | None = None) -> QuantWeight:
-    """Round a finite float [out, in] matrix, a block of rows at a time."""
-    ROUNDING.check(scheme)
-    rows, width = weight.shape
-    packed = weight.new_empty(rows, bitpack.words(width, scheme.bits), dtype=torch.int32)
-    grids = []
-    for block in row_blocks(rows, width, weight.device) if rows else [slice(0)]:
-        values = weight[block].float().contiguous()
-        groups = grid.grouped(values, scheme)
-        if costs is None:
-            fitted = grid.fit(groups.amin(2), groups.amax(2), scheme)
-        else:
-            fitted = search(values, costs.to(values.device), scheme)
-        scale, zero, tensors = grid.storable(*fitted, scheme, width)
-        codes = grid.encode(groups, scale.unsqueeze(2), zero.unsqueeze(2), scheme)
-        packed[block] = bitpack.pack(codes.flatten(1)[:, :width], scheme.bits)
-        grids.append(tensors)
-    return grid.assemble(scheme, width, packed, grids)
+    """Round a finite float [out, in] matrix. ``costs`` are those of ``Statistics``."""
+    rounding = calls.find(calls.ROUNDING)
+    calls.check(rounding, scheme)
+    return rounding.quantize(weight, scheme, None if costs is None else Statistics(costs))

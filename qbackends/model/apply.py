@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import UsageError, warn
+from ..methods import calls
 from ..nn.linear import Linear
 from ..nn.offload import Offloaded
 from ..scheme import Scheme
@@ -15,7 +16,7 @@ from ..selection import BackendRequest, Selector, layer_name
 from . import adopt
 from .budget import Budget
 from .plan import Target, find_heads, make_plan, module_names
-from .quantize import method_for, quantize
+from .quantize import quantize
 from .request import DEFAULT_HEAD, SchemeRequest
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,6 +34,7 @@ def apply(
     embedding: Scheme | str | None = None,
     size: int | float | str | None = None,
     save_as: str | None = None,
+    method: str | None = None,
 ) -> M:
     """Quantize the linear layers of ``model`` in place, and return it.
 
@@ -56,6 +58,7 @@ def apply(
             "90MB", "1.2GiB" or "4.5 bits". Each layer's scheme is then chosen by its effect on the
             output, and so are the head's and the embedding's unless they are given.
         save_as: with ``size``, the format that the model will be saved in, such as "gguf".
+        method: a quantization method's name. The default is "gptq" with data, or else "rounding".
     """
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -65,6 +68,7 @@ def apply(
         )
     selector = Selector.of(backend)
     budget = Budget.of(size, save_as, scheme, head, embedding)
+    chosen = calls.choose(method, calibration is not None, budget is not None)
     plan = budget.plan(model, skip) if budget else make_plan(model, scheme, skip, head, embedding)
     adopted = adopt.targets(model)
     reason = "it is float in the model that was adopted" if adopted else None
@@ -76,15 +80,16 @@ def apply(
     plan.targets += adopted
     if not (done or plan.targets or plan.tables):
         warn("No layer was quantized. qbackends.report(model) says why each stayed float.")
-    elif kept := _unmet([*done, *adopted], scheme, head, calibration is not None or bool(budget)):
+    elif kept := _unmet(
+        [*done, *adopted], scheme, head, bool(budget or method or chosen.needs_data)
+    ):
         warn(
             f"Layers that are already quantized stay as they are ({', '.join(sorted(kept))}), "
             "since rounding twice would add error. To quantize them differently, start again from "
             "the float model."
         )
     options = {"tokenizer": tokenizer}
-    method = method_for(calibration)
-    quantize(plan, method, selector, calibration, options, owns_config=False, budget=budget)
+    quantize(plan, chosen, selector, calibration, options, owns_config=False, budget=budget)
     return model
 
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from .. import registry as backends
 from ..errors import UsageError
-from ..formats import Format, registry
-from ..formats.shared import BlockFormat, SharedFormat
+from ..formats import WritableFormat, registry
+from ..formats.own import OwnFormat
 from ..interface import declined
+from ..methods import Method, calls
 from ..methods.allocation import Option, allocate
 from ..scheme import Scheme
 from ..selection import Selector, layer_name
@@ -49,7 +50,7 @@ class Budget:
     """
 
     size: Size
-    format: Format
+    format: WritableFormat
     head: Scheme | str | None
     embedding: Scheme | str | None
     dtype: torch.dtype | None = None
@@ -81,13 +82,13 @@ class Budget:
     def plan(self, model: nn.Module, skip: str | Iterable[str] | None) -> Plan:
         """All that ``format`` can hold quantized, in schemes that stand in until ``spend``."""
         head, embedding, skip = self.head, self.embedding, patterns_of(skip)
-        if not isinstance(self.format, SharedFormat):
+        if isinstance(self.format, OwnFormat):
             embedding = embedding or Default("int8")
         elif embedding not in (None, FLOAT):
             raise UsageError(f"The format '{self.format.name}' keeps embeddings in float.")
         elif isinstance(head, Default):
             head = None
-        if isinstance(self.format, BlockFormat):
+        if not isinstance(self.format, OwnFormat):
             skip += self.format.must_skip([t.name for t in make_plan(model, head=None).targets])
         plan = make_plan(model, None, skip, head, embedding)
         if self.embedding is not None and not plan.tables and any(t.tied for t in plan.targets):
@@ -101,7 +102,7 @@ class Budget:
             )
         return plan
 
-    def menus(self, plan: Plan, selector: Selector) -> tuple[list[Menu], int]:
+    def menus(self, plan: Plan, method: Method, selector: Selector) -> tuple[list[Menu], int]:
         """The choices, and the bytes to spend on them. It gives each target its smallest, and
         raises if those do not fit."""
         if plan.float_heads:
@@ -127,6 +128,8 @@ class Budget:
                 schemes = list(
                     map(Scheme.parse, self.format.budget_schemes(first.module in experts))
                 )
+            if first.name not in tables:  # if it makes none of them, the layer's own check says so
+                schemes = [s for s in schemes if not calls.declined(method, s)] or schemes
             for target in {(t.spec, type(t.module)): t for t in targets}.values():
                 schemes = _runnable(self._held(schemes, target), target, selector)
             menus.append(
@@ -159,7 +162,7 @@ class Budget:
         return [scheme for scheme, cause in causes.items() if not cause]
 
 
-def noted(model: nn.Module) -> tuple[Format, int] | None:
+def noted(model: nn.Module) -> tuple[WritableFormat, int] | None:
     """The format and the bytes that a model was fitted to, while its schemes are still those."""
     format, limit, schemes = vars(model).get(_NOTE, (None, 0, None))
     return (registry.writable(format), limit) if schemes and schemes == schemes_of(model) else None

@@ -14,8 +14,8 @@ from ..integrations import sentence_transformers
 from ..integrations.accelerate import offloading_hook
 from ..integrations.pytorch import is_dtensor
 from ..interface import LayerSpec
-from ..methods import rtn
-from ..methods.base import Method
+from ..methods import calls, rtn
+from ..methods.base import Method, Statistics
 from ..nn import float_layers, sharded, slicing
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts, is_experts
@@ -59,8 +59,8 @@ class Target:
     """The names of the linear layers that have this same weight, its own among them."""
     weight: QuantWeight | None = None
     """The quantized weight, if it has been made and not yet installed."""
-    method: Method | None = None
-    """A method for this layer alone, which makes the weight if there is none."""
+    costs: Tensor | None = None
+    """Under a size, the cost [in] of a squared error in each column."""
 
     @property
     def name(self) -> str:
@@ -80,14 +80,21 @@ class Target:
 
     def check(self, method: Method) -> None:
         """Raise now if ``method`` could not quantize this layer."""
-        method.check(self.spec.scheme, layer_name(self.name))
+        calls.check(method, self.spec.scheme, layer_name(self.name))
         self.matrix()
+
+    def quantize(
+        self, method: Method, matrix: Tensor, statistics: Statistics | None = None
+    ) -> QuantWeight:
+        """Run ``method`` on this layer's matrix, or on some of its rows."""
+        if statistics is None and self.costs is not None:
+            statistics = Statistics(self.costs.to(matrix.device))
+        return calls.quantize(method, matrix, self.spec.scheme, statistics, layer_name(self.name))
 
     def take_weight(self, method: Method) -> QuantWeight:
         """Hand over ``weight``, or make one by ``method`` if there is none."""
         weight, self.weight = self.weight, None
-        method = self.method or method
-        return weight or method.quantize(float_layers.matrix(self.module), self.spec.scheme)
+        return weight or self.quantize(method, float_layers.matrix(self.module))
 
     def shard(self) -> tuple[Tensor, Tensor] | None:
         """Under tensor parallelism, the rows and columns that this rank holds."""

@@ -16,9 +16,8 @@ from .. import integrations
 from ..decode.attach import attach
 from ..errors import UsageError
 from ..integrations import distributed
+from ..methods import calls
 from ..methods.base import Method
-from ..methods.gptq import GPTQ
-from ..methods.rtn import ROUNDING, Rounding
 from ..nn.linear import Linear
 from ..process import complete
 from ..progress import track
@@ -29,11 +28,6 @@ from .budget import Budget, as_counted, spend
 from .dequantize import dequantize_layer, is_trainable
 from .mark import mark
 from .plan import Plan, Target, find_heads, module_names, note_float
-
-
-def method_for(data: Any) -> Method:
-    """The method that a ``calibration=`` argument asks for."""
-    return ROUNDING if data is None else GPTQ
 
 
 def quantize(
@@ -69,11 +63,12 @@ def quantize(
     if budget is not None:
         with _experts_split(plan):
             read_floats({target.module for target in pending})
-            data = _spend(budget, plan, selector, data, options or {})
+            data = _spend(budget, plan, method, selector, data, options or {})
     for target in pending:
         target.check(method)
+    rounding = calls.find(calls.ROUNDING)  # no input reaches a table, so it is always rounded
     for target in plan.tables:
-        target.check(ROUNDING)
+        target.check(rounding)
     with distributed.together(is_sharded):
         selectors = _choose_backends([*plan.targets, *plan.tables, *plan.moves], selector)
 
@@ -93,7 +88,7 @@ def quantize(
 
     def take(target: Target, method: Method) -> QuantWeight:
         weight = target.take_weight(method)
-        return as_counted(weight, target.spec.dtype) if target.method else weight
+        return weight if target.costs is None else as_counted(weight, target.spec.dtype)
 
     try:
         for names, experts in plan.experts:
@@ -109,7 +104,7 @@ def quantize(
             swap.install(model, target, take(target, method), selectors[target.name])
             complete(commit)
         for target in plan.tables:
-            swap.install_table(model, target, take(target, ROUNDING), selectors[target.name])
+            swap.install_table(model, target, take(target, rounding), selectors[target.name])
         for target in plan.moves:
             target.layer._reselect(selectors[target.name])
         for target in plan.float_heads:
@@ -133,22 +128,27 @@ def _experts_split(plan: Plan) -> Iterator[None]:
 
 
 def _spend(
-    budget: Budget, plan: Plan, selector: Selector, data: Any, options: Mapping[str, Any]
+    budget: Budget,
+    plan: Plan,
+    method: Method,
+    selector: Selector,
+    data: Any,
+    options: Mapping[str, Any],
 ) -> Any:
-    """Give each target its scheme and its way of rounding. Returns the data, which is read once."""
-    menus, room = budget.menus(plan, selector)
+    """Give each target its scheme and its columns' costs. Returns the data, which is read once."""
+    menus, room = budget.menus(plan, method, selector)
     schemes = {target.name: list(menu.sizes) for menu in menus for target in menu.targets}
     if not (targets := [t for t in (*plan.targets, *plan.tables) if t.name in schemes]):
         return data
     from ..calibration import pricing, run  # only calibration needs greenlet
 
     for target in targets:
-        target.check(ROUNDING)
+        target.check(calls.find(calls.ROUNDING))
     data = run.read(plan.model, [t for t in plan.targets if t.name in schemes], data, **options)
-    prices = pricing.price(plan.model, targets, schemes, data)
+    prices = pricing.price(plan.model, targets, schemes, data, method.needs_data)
     spend(menus, room, {name: price.losses.tolist() for name, price in prices.items()})
     for target in targets:
-        target.method = Rounding(prices[target.name].costs)
+        target.costs = prices[target.name].costs
     return data
 
 

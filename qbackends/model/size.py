@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, UsageError
-from ..formats import Contents, Format, LayerInfo, registry
-from ..formats.shared import SharedFormat
+from ..formats import Contents, LayerInfo, WritableFormat, registry
+from ..formats.own import OwnFormat
 from ..integrations import pretrained_saving
 from ..integrations.pretrained import is_pretrained
 from ..methods import rtn
@@ -75,7 +75,9 @@ def sample(scheme: Scheme, rows: int, width: int, dtype: torch.dtype) -> QuantWe
 
 
 @lru_cache(4096)
-def layer_bytes(format: Format, scheme: Scheme, rows: int, width: int, dtype: torch.dtype) -> int:
+def layer_bytes(
+    format: WritableFormat, scheme: Scheme, rows: int, width: int, dtype: torch.dtype
+) -> int:
     """The size of a layer, from the format's own encoding of two shorter ones."""
     few = min(rows, rows % _ROW_STEP + _ROW_STEP)
     short, longer = (
@@ -101,7 +103,7 @@ def info(target: Target, scheme: Scheme, is_expert: bool = False) -> LayerInfo:
     return LayerInfo(target.name, target.name, scheme, width, rows, unpack, **kinds)
 
 
-def check_format(plan: Plan, format: Format) -> None:
+def check_format(plan: Plan, format: WritableFormat) -> None:
     """Refuse now what ``save`` would refuse after all the work, as far as a plan shows it."""
     model, experts = plan.model, plan.expert_layers()
     planned = {target.name for target in plan.targets}
@@ -111,7 +113,8 @@ def check_format(plan: Plan, format: Format) -> None:
         skipped=tuple(t.name for t in make_plan(model, head=None).targets if t.name not in planned),
         experts=tuple(names[0] for names, _ in plan.experts),
     )
-    cause = format.family_refusal(getattr(getattr(model, "config", None), "model_type", None))
+    family = getattr(getattr(model, "config", None), "model_type", None)
+    cause = format.family_refusal(family) if isinstance(format, OwnFormat) else None
     if plan.targets and (cause := cause or registry.refusal(format, contents)):
         raise CheckpointError(
             f"The format '{format.name}' cannot hold this model: {cause}. "
@@ -143,7 +146,9 @@ class SavedSize:
         weights: the number of the model's weights.
     """
 
-    def __init__(self, plan: Plan, format: Format, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, plan: Plan, format: WritableFormat, dtype: torch.dtype | None = None
+    ) -> None:
         self.format, self.dtype = format, dtype
         self.targets = [t for t in (*plan.targets, *plan.tables) if t.weight is None]
         self._tables = {id(table) for table in plan.tables}
@@ -176,12 +181,13 @@ class SavedSize:
         size = layer_bytes(self.format, scheme, spec.out_features, *shape)
         if id(target) in self._tables:
             return size * tied
-        return size * len(target.names) + tied * self.format.tie_bytes(scheme)
+        ties = tied * self.format.tie_bytes(scheme) if isinstance(self.format, OwnFormat) else 0
+        return size * len(target.names) + ties
 
     def total(self) -> int:
         """The size with each target in the scheme that it has now."""
         common = None
-        if isinstance(self.format, SharedFormat) and self.targets:
+        if self.targets:
             layers = tuple(info(target, target.spec.scheme) for target in self.targets)
             common = self.format.common_scheme(Contents(layers))
         return self.fixed + sum(self.nbytes(t, common or t.spec.scheme) for t in self.targets)
@@ -192,15 +198,18 @@ class SavedSize:
         for name, tensor in floats.items():
             dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
             dtype = narrow if narrow and is_wide(tensor) and fits(tensor, narrow) else dtype
-            total += tensor.numel() * self.format.float_bytes(name, tensor.ndim, dtype)
+            each = dtype.itemsize
+            if isinstance(self.format, OwnFormat):
+                each = self.format.float_bytes(name, tensor.ndim, dtype)
+            total += tensor.numel() * each
         return total
 
 
 def _floats(
-    model: nn.Module, modules: Mapping[str, nn.Module], planned: set[str], format: Format
+    model: nn.Module, modules: Mapping[str, nn.Module], planned: set[str], format: WritableFormat
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors that will be stored unquantized, by name."""
-    repeats = isinstance(format, SharedFormat) and format.repeats_tied_weights
+    repeats = format.repeats_tied_weights
     ties = pretrained_saving.declared_ties(model) if is_pretrained(model) and not repeats else {}
     ours = {m for layer in modules.values() if isinstance(layer, Linear) for m in layer.modules()}
     found: dict[str, Any] = {}

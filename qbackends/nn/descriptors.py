@@ -32,7 +32,7 @@ _live: WeakValueDictionary[str, QuantLinear] = WeakValueDictionary()
 def descriptor_of(kernel: QuantLinear) -> str:
     """A string that describes all of ``kernel`` but its buffers."""
     label = registry.label(type(kernel))
-    if not kernel._modules and registry.is_installed(type(kernel)):
+    if registry.is_installed(type(kernel)):
         buffers = {name: tensor is not None for name, tensor in kernel._buffers.items()}
         plain = {k: v for k, v in vars(kernel).items() if k not in _MODULE_ATTRIBUTES}
         with suppress(TypeError):
@@ -84,6 +84,7 @@ def _parse(descriptor: str) -> QuantLinear:
     torch.nn.Module.__init__(kernel)
     vars(kernel).update(_decode(plain))
     vars(kernel)["_buffers"] = {name: ... if present else None for name, present in buffers.items()}
+    kernel._non_persistent_buffers_set = set(buffers)
     return kernel
 
 

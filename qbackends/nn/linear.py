@@ -16,7 +16,7 @@ from .. import registry, trial
 from ..errors import BackendError, InputError, UsageError, WeightError, describe, warn
 from ..integrations import accelerate, peft
 from ..integrations.pytorch import is_autocasting, is_plain, is_traced, is_transformed
-from ..interface import LayerSpec, QuantLinear
+from ..interface import LayerSpec, QuantLinear, construct
 from ..methods import rtn
 from ..process import fork_safe, kept_for_worker
 from ..scheme import Scheme
@@ -318,7 +318,7 @@ class Linear(state.SavesWeight, nn.Linear):
         self, weight: QuantWeight, spec: LayerSpec, failed: Mapping[str, str] | None = None
     ) -> QuantLinear:
         if weight.device.type == "meta":
-            return _registered(_Meta(weight, spec), Choice(_Meta, {}))
+            return _registered(construct(_Meta, weight, spec), Choice(_Meta, {}))
         return _registered(*self._selector.build(weight, spec, self._name, failed))
 
     def _reselect(self, selector: Selector) -> None:
@@ -467,15 +467,7 @@ class _Meta(QuantLinear):
 
 
 def _registered(kernel: QuantLinear, choice: Choice) -> QuantLinear:
-    """Keep a new kernel's tensors out of optimizers and state dicts, and note how it was chosen."""
-    for module in kernel.modules():
-        for name, parameter in list(module._parameters.items()):
-            del module._parameters[name]
-            module._buffers[name] = None if parameter is None else parameter.detach()
-        for name, value in list(vars(module).items()):
-            if isinstance(value, Tensor):
-                module._buffers[name] = vars(module).pop(name)
-        module._non_persistent_buffers_set = set(module._buffers)
+    """Note on a new kernel how it was chosen, and how an operator finds it."""
     vars(kernel).update(descriptor_for_ops=descriptors.descriptor_of(kernel), chosen_by=choice)
     return kernel
 

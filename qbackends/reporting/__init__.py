@@ -12,6 +12,7 @@ from ..decode.attach import describe_path
 from ..errors import UsageError
 from ..integrations.foreign_layers import is_foreign
 from ..integrations.pytorch import is_dtensor
+from ..interface import unseen_bytes
 from ..model.count import count_parameters
 from ..model.plan import REMARK, float_reason, schemes_of
 from ..nn import float_layers
@@ -80,7 +81,7 @@ def report(model: nn.Module) -> Report:
     for module, name in modules.items():
         if isinstance(module, Linear):
             kernel: Any = module.kernel
-            size, spec = sum(tensor.nbytes for tensor in module.buffers()), module.spec
+            size, spec = _layer_bytes(module), module.spec
             growth += spec.in_features * spec.out_features * spec.dtype.itemsize - size
             why = module._selector.explain(kernel.chosen_by)
             why += "; offloaded" if isinstance(kernel, Offloaded) else ""
@@ -91,7 +92,7 @@ def report(model: nn.Module) -> Report:
             size = 0
             if head not in modules and head not in apart:  # no layer of the model holds it
                 apart.add(head)
-                size = sum(tensor.nbytes for tensor in head.buffers())
+                size = _layer_bytes(head)
                 growth += head.in_features * head.out_features * head.spec.dtype.itemsize - size
             why = f"shares the table of {modules[head]}" if head in modules else "its own table"
             why += _remark(head)
@@ -102,6 +103,7 @@ def report(model: nn.Module) -> Report:
                 size = sum(map(_held, own))
                 rows.append(LayerReport(name, None, None, _why_float(module), size))
     total = sum(map(_held, chain(model.parameters(), model.buffers(), *map(Linear.buffers, apart))))
+    total += sum(unseen_bytes(m.kernel) for m in (*modules, *apart) if isinstance(m, Linear))
     return Report(
         tuple(rows),
         total,
@@ -123,6 +125,10 @@ def _float_tensors(model: nn.Module, kernels: set[nn.Module]) -> tuple[tuple[str
             if tensor.is_floating_point() and (size := _held(tensor)):
                 found.setdefault(id(tensor), (name, size))
     return tuple(sorted(found.values(), key=lambda item: (-item[1], item[0])))
+
+
+def _layer_bytes(layer: Linear) -> int:
+    return sum(tensor.nbytes for tensor in layer.buffers()) + unseen_bytes(layer.kernel)
 
 
 def _remark(layer: Linear) -> str:

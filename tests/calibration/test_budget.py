@@ -20,8 +20,8 @@ from qbackends import CalibrationError, QuantWarning, Scheme, UsageError
 from qbackends.calibration import sensitivity
 from qbackends.checkpoints.checkpoint import Checkpoint
 from qbackends.cli import app
-from qbackends.methods import gptq
 from qbackends.model.size import Size, bytes_text
+from qbackends_methods import gptq
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*vLLM will not open")
 

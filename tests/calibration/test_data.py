@@ -263,3 +263,13 @@ def test_too_little_data_gets_a_warning_and_a_sound_model(tiny, tokens):
         model = qbackends.apply(tiny(), "int8", calibration=tokens(1, 1), backend="reference")
     exact = tiny()(tokens(1)).logits
     assert (model(tokens(1)).logits - exact).norm() < 0.05 * exact.norm()
+
+
+def test_calibration_takes_windows_from_all_through_a_long_text_and_evaluation_does_not(tiny):
+    def numbers(text, **_):
+        return {"input_ids": [ord(letter) - 65 for letter in text]}
+
+    text = "".join(letter * 1000 for letter in "ABCD")
+    for spread, letters in ((True, [0, 1, 2, 3]), (False, [0] * 4)):
+        found = sources.samples(tiny(), text, numbers, 16, 4, spread)
+        assert [s.kwargs["input_ids"].tolist() for s in found] == [[[n] * 16] for n in letters]

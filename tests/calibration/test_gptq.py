@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import statistics_of
 from qbackends import Scheme
-from qbackends.methods import gptq, rtn
-from qbackends.methods.hessian import Hessian
+from qbackends.methods import hessian, rtn
+from qbackends_methods import gptq
 
 SCHEMES = [
     "int2-g32",
@@ -26,8 +27,8 @@ def inputs(tokens, width, seed):
     return sources * torch.logspace(0, -1.5, width) @ mixing
 
 
-def solve(weight, scheme, x, drift=None):
-    return gptq.quantize(weight, Scheme.parse(scheme), Hessian.factor(x.T @ x, len(x)), drift)
+def solve(weight, scheme, x, cross=None):
+    return gptq.quantize(weight, Scheme.parse(scheme), statistics_of(x, cross=cross))
 
 
 def error(weight, quantized, x):
@@ -69,6 +70,23 @@ def test_a_layer_solved_in_chunks_is_as_good(monkeypatch):
     assert error(weight, solve(weight, "int4-g32", x), x) == pytest.approx(whole, rel=0.02)
 
 
+def test_an_input_that_is_idle_in_the_data_is_not_loaded_with_errors():
+    """With about as many tokens as inputs, a weakly damped solve is worse than rounding."""
+    weight, rates = torch.randn(64, 256), torch.rand(256) ** 3
+    seen, fresh = (
+        torch.randn(count, 256) * (torch.rand(count, 256) < rates) for count in (256, 4000)
+    )
+    rounded = rtn.quantize(weight, Scheme.parse("int4-g32"))
+    assert error(weight, solve(weight, "int4-g32", seen), fresh) < error(weight, rounded, fresh)
+
+
+@pytest.mark.parametrize(("scheme", "most"), [("q4_k", 0.85), ("q5_1", 0.85), ("iq4_xs", 0.97)])
+def test_searched_grids_beat_those_that_span_their_groups(scheme, most):
+    weight, scheme = torch.randn(32, 512), Scheme.parse(scheme)
+    searched, plain = rtn.quantize(weight, scheme, torch.ones(512)), rtn.quantize(weight, scheme)
+    assert error(weight, searched, torch.eye(512)) < most * error(weight, plain, torch.eye(512))
+
+
 def test_a_dead_input_keeps_its_weight():
     weight, x = torch.randn(16, 64), inputs(500, 64, seed=1)
     x[:, 5] = 0
@@ -77,14 +95,14 @@ def test_a_dead_input_keeps_its_weight():
 
 
 def test_drift_is_made_up_and_noise_is_not():
-    x = inputs(2000, 64, seed=1)
-    hessian, change = Hessian.factor(x.T @ x, len(x)), torch.randn(200, 64)
+    x = inputs(20000, 64, seed=1)
+    factored, change = statistics_of(x).hessian(), torch.randn(200, 64)
 
     def added(lack):
-        halves = torch.stack([lack[:1000].T @ x[:1000], lack[1000:].T @ x[1000:]])
-        return x @ hessian.regress(halves).T
+        halves = torch.stack([lack[:10000].T @ x[:10000], lack[10000:].T @ x[10000:]])
+        return x @ hessian.regress(factored, halves).T
 
-    signal, noise = x @ change.T, torch.randn(2000, 200)
+    signal, noise = x @ change.T, torch.randn(20000, 200)
     assert (added(signal) - signal).norm() < 0.1 * signal.norm()
     assert added(noise).norm() < 0.2 * (x @ torch.linalg.lstsq(x, noise).solution).norm()
 
@@ -103,7 +121,7 @@ def test_singular_hessians_give_sound_weights(scheme, rows, width, tokens, rank,
     weight = torch.randn(rows, width)
     weight[0] = 0
     lack = torch.randn(rows, width) @ (x.T @ x) / 100
-    solved = solve(weight, scheme, x, lambda chunk: torch.stack([lack, lack])[:, chunk])
+    solved = solve(weight, scheme, x, torch.stack([lack, lack]))
     solved.check_values()
     assert not solved.dequantize()[0].any()
     assert (solved.dequantize() - weight).norm() < 1.5 * weight.norm()

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from qbackends import CheckpointError, QuantWarning
 from qbackends.calibration import journal
 from qbackends.cli import app
-from qbackends.methods import gptq
+from qbackends_methods import gptq
 
 LAYERS = 3 * 7 + 1
 

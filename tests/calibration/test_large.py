@@ -13,13 +13,15 @@ from qbackends import CheckpointError, UsageError
 from qbackends.calibration import temporary
 from qbackends.calibration.run import calibrate
 from qbackends.checkpoints.load import _Stored
-from qbackends.methods import gptq
 from qbackends.model.plan import make_plan
+from qbackends_methods import gptq
 
 
-def solve(model, data, scheme="int4-g32", method=gptq.GPTQ, **options):
+def solve(model, data, scheme="int4-g32", method=None, **options):
     """Each layer's dequantized result, with the model left float."""
-    weights = calibrate(model, make_plan(model, scheme).targets, method, data, **options)
+    weights = calibrate(
+        model, make_plan(model, scheme).targets, method or gptq.Gptq(), data, **options
+    )
     return {name: weight.dequantize() for name, weight in weights.items()}
 
 

@@ -13,8 +13,8 @@ from qbackends.calibration import statistics
 from qbackends.calibration.data import batches, sources
 from qbackends.calibration.journal import Journal
 from qbackends.calibration.sequential import Scheduler
-from qbackends.methods.gptq import GPTQ
 from qbackends.model.plan import make_plan
+from qbackends_methods import Gptq
 
 
 def quantize(model, calibration=None, scheme="int3-g32", **options):
@@ -54,7 +54,7 @@ def test_any_architecture_beats_rounding_on_fresh_data(tiny, tokens, family):
 )
 def test_probing_finds_the_layers_that_write_to_the_residual_stream(tiny, tokens, family, writers):
     model = tiny(family, num_hidden_layers=2)
-    scheduler = Scheduler(model, make_plan(model, "int8").targets, GPTQ, Journal(None, ()), None)
+    scheduler = Scheduler(model, make_plan(model, "int8").targets, Gptq(), Journal(None, ()), None)
     found = batches.join(sources.samples(model, tokens(4), None, None, None))
     with torch.no_grad(), scheduler.running(found, torch.device("cpu")) as steps:
         list(steps)

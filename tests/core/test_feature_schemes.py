@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qbackends
-from helpers import distance, logits, needs_transformers_5, tiny
+from helpers import distance, logits, needs_transformers_5, statistics_of, tiny
 from qbackends import LayerSpec, Linear, Scheme, samples
 from qbackends.codebooks import CODEBOOKS
-from qbackends.methods import gptq, rtn
-from qbackends.methods.hessian import Hessian
+from qbackends.methods import rtn
 from qbackends.nn import slicing
 from qbackends_cpu import CpuLinear
+from qbackends_methods import gptq
 
 # Each with the relative error that rounding normal weights may have, and its bits a weight.
 SCHEMES = {
@@ -77,7 +77,7 @@ def test_any_width_and_size_rounds_to_finite_values_that_the_cpu_backend_keeps(n
 def test_gptq_beats_rounding(name):
     matrix, scheme = normal(16, 256) / 50, Scheme.parse(name)
     x = normal(2048, 32, seed=1) @ normal(32, 256, seed=2) + normal(2048, 256, seed=3)
-    calibrated = gptq.quantize(matrix, scheme, Hessian.factor(x.T @ x, len(x), 0.01))
+    calibrated = gptq.quantize(matrix, scheme, statistics_of(x))
     errors = [
         distance(x @ w.dequantize().T, x @ matrix.T)
         for w in (calibrated, rtn.quantize(matrix, scheme))

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qbackends import CheckpointError, LayerSpec, QuantWarning, QuantWeight, Scheme, bitpack
-from qbackends.formats import Settings, awq, bitsandbytes, chatglm, compressed_tensors, gptq, groups
+from qbackends.formats import Settings
 from qbackends.samples import random_weight
+from qbackends.weight import restate
+from qbackends_formats import awq, bitsandbytes, chatglm, compressed_tensors, gptq, groups
 
 GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.6.0"]}}
 
@@ -68,7 +70,7 @@ def test_gathering_packed_columns(bits, outputs, inputs):
 @given(schemes, st.sampled_from([1, 8, 16]), st.integers(1, 200))
 def test_restating_changes_no_value(scheme, size, inputs):
     weight = weight_of(scheme, inputs, 3)
-    assert same(groups.restate(weight, Scheme(scheme.bits, size, False)), weight)
+    assert same(restate(weight, Scheme(scheme.bits, size, False)), weight)
 
 
 @pytest.mark.parametrize("book", ["nf4", "fp4"])
@@ -161,7 +163,7 @@ def test_older_compressed_tensors_leave_zero_points_unpacked():
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 33), (16, 64), (203, 95)])
 def test_gathering_columns_moves_each_code(bits, rows, width, monkeypatch):
-    monkeypatch.setattr(groups, "block_elements", lambda device: 1024)
+    monkeypatch.setattr("qbackends.weight.BLOCK_ELEMENTS", 1024)
     codes, order = torch.randint(1 << bits, (rows, width)), torch.randperm(width)
     packed = bitpack.pack(codes, bits)
     for source in (packed.clone(), packed.T.contiguous().T):

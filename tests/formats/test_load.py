@@ -10,8 +10,8 @@ from transformers import AutoModel
 import qbackends
 from qbackends import QuantWarning, Scheme
 from qbackends.checkpoints import source
-from qbackends.formats import gptq
 from qbackends.methods import rtn
+from qbackends_formats import gptq
 
 REFERENCE = {"backend": "reference"}
 

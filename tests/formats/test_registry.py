@@ -18,21 +18,16 @@ from qbackends.formats import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM")
 ROOT = Path(qbackends.__file__).parent
-FILES = {format: type(format).__module__.rpartition(".")[2] for format in registry.FORMATS}
+FILES = {format: type(format).__module__.rpartition(".")[2] for format in registry.every()}
 # Where a format's name means something else, or is needed.
 ALLOWED = {
-    "formats/autoround.py": {"gptq", "awq"},  # its checkpoints hold their tensors
-    "calibration/": {"gptq"},  # the method
-    "methods/": {"gptq"},
-    "model/quantize.py": {"gptq"},
+    "methods/calls.py": {"gptq"},  # the method
     "scheme.py": {"fp8", "mxfp4"},  # the schemes
     "checkpoints/containers/": {"gguf"},  # the container, which holds only that format
     "checkpoints/save.py": {"gguf"},
     "checkpoints/saving_gguf.py": {"gguf"},
     "checkpoints/tokenizer.py": {"gguf"},
     "formats/ggml_blocks.py": {"gguf"},  # the library
-    "formats/modelopt.py": {"awq"},  # its own name for a method
-    "formats/small_floats.py": {"mxfp4"},  # the scheme
     "checkpoints/remote_code.py": {"chatglm"},  # the model type
     "cli/diagnosis.py": {"bitsandbytes"},  # the library
     "integrations/pretrained_saving.py": {"awq"},  # a module of transformers
@@ -71,7 +66,7 @@ def test_no_format_is_named_outside_its_own_file():
         if path != "formats/registry.py" and (found := formats_named_in(file) - allowed):
             strays[path] = found
     assert not strays
-    assert formats_named_in(ROOT / "formats/registry.py") == {format.name for format in FILES}
+    assert formats_named_in(ROOT / "formats/registry.py") == {"qbackends", "float", "gguf"}
 
 
 @pytest.fixture
@@ -130,15 +125,15 @@ class Knowing(Minimal):
     features = NEW.features
 
 
-@pytest.mark.parametrize("format", [None, *(format.name for format in registry.WRITABLE)])
+@pytest.mark.parametrize("format", [None, *(format.name for format in registry.writables())])
 def test_no_format_is_asked_about_a_feature_that_it_lacks(
     tiny, tmp_path, opened, monkeypatch, format
 ):
     model = qbackends.apply(tiny(), "int4-g32", head=None, backend="reference")
     weight = samples.random_weight(LayerSpec(NEW, 64, 128, torch.device("cpu"), torch.float32))
     model.model.layers[1].mlp.up_proj = qbackends.Linear(weight, backend=Knowing)
-    for each in registry.WRITABLE:
-        monkeypatch.setattr(type(each), "refusal", lambda *_: pytest.fail("it was asked"))
+    for each in registry.writables():
+        monkeypatch.setattr(type(each), "model_refusal", lambda *_: pytest.fail("it was asked"))
     with pytest.raises(qbackends.CheckpointError, match="float-offsets") as refusal:
         qbackends.save(model, tmp_path, format)
     assert "holds any model" not in str(refusal.value)

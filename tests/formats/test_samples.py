@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import qbackends
-from qbackends.formats.registry import WRITABLE
+from qbackends.formats.registry import writables
 
 SAMPLES = Path(__file__).with_name("samples")
 COMMITTED = [
@@ -85,7 +85,7 @@ def test_they_run_on_the_backends_that_are_chosen(samples, dtype):
 
 
 @pytest.mark.parametrize(
-    "format", [None, *(pytest.param(f.name, marks=pytest.mark.slow) for f in WRITABLE)]
+    "format", [None, *(pytest.param(f.name, marks=pytest.mark.slow) for f in writables())]
 )
 def test_saving_them_is_exact_or_refused(samples, tmp_path, format):
     for path, expected in samples:

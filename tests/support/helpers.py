@@ -13,6 +13,7 @@ import transformers
 
 import qbackends
 from qbackends.decode.attach import attach
+from qbackends.methods import Statistics
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["reference", "cpu"]
@@ -179,3 +180,9 @@ def interrupted(number, run, files=("qbackends",)):
         return at_line(number, press, run, files)
     except KeyboardInterrupt:
         return True
+
+
+def statistics_of(x, device=None, cross=None):
+    """What a method is told of the inputs ``x``. ``cross`` is EᵀX for each half of them."""
+    gram = (x.T @ x).to(device or x.device)
+    return Statistics(gram.diagonal(), gram, len(x), cross, _is_shareable=False)

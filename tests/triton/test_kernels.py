@@ -57,7 +57,9 @@ def verify(kernel, weight, *counts, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("scheme", ["int4-g128", "int8", "int2-g32-sym", "int3-g64", "nf4", *FEATURED[:4], "q5_1"])
+@pytest.mark.parametrize(
+    "scheme", ["int4-g128", "int8", "int2-g32-sym", "int3-g64", "nf4", *FEATURED[:4], "q5_1"]
+)
 def test_every_regime(scheme, dtype):
     kernel, weight = build(scheme, 272, 37, dtype, fine=scheme == "int8")
     launches = [launch for _, launch in product(kernel).fused]

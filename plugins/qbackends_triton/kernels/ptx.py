@@ -57,7 +57,9 @@ def widen_fp8(shift: int, bfloat: bool) -> str:
     text = f"mov.b32 gap, {gap * twice}; mov.b32 none, 0; shl.b32 top, $1, {8 - shift}; "
     text += f"shr.b32 size, top, {down}; and.b32 size, size, {(0x7F00 >> down) * twice}; "
     text += f"lop3.b32 size, top, {hex(0x8000 * twice)}, size, 0xEA; "
-    return "{ .reg .b32 gap, none, top, size; " + text + f"fma.rn.{kind} $0, size, gap, none; " + "}"
+    return (
+        "{ .reg .b32 gap, none, top, size; " + text + f"fma.rn.{kind} $0, size, gap, none; " + "}"
+    )
 
 
 @triton.constexpr_function

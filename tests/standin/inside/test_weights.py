@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import qbackends
+from helpers import statistics_of
 from qbackends import LayerSpec, Scheme, samples, tolerance
 from qbackends.cli import diagnosis
-from qbackends.methods import gptq, rtn
-from qbackends.methods.hessian import Hessian
+from qbackends.methods import rtn
+from qbackends_methods import gptq
 from standin import FIRST, counting
 
 SCHEMES = ["int8", "int8-g32", "int4", "int4-g32-sym", "int3-g64", "int2-g32", "nf4", "fp4"]
@@ -21,7 +22,7 @@ def assert_same(weight, expected):
 
 def hessian(width, device):
     x = torch.randn(4 * width, width, generator=torch.Generator().manual_seed(0))
-    return Hessian.factor((x.T @ x).to(device), len(x))
+    return statistics_of(x, device)
 
 
 @pytest.mark.parametrize("scheme", [Scheme.parse(name) for name in SCHEMES], ids=str)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import CheckpointError
-from ..scheme import Scheme
-from ..weight import FLOATS, QuantWeight
-from .base import Format, Settings, Shapes, Tensors, take, take_scales
+from qbackends import CheckpointError, QuantWeight, Scheme
+from qbackends.formats import Format, Settings, Shapes, Tensors, take, take_scales
+from qbackends.toolkit import FLOATS
+
 from .groups import swap_nibbles, to_words
 
 
@@ -44,6 +44,3 @@ class ChatGLM(Format):
 
     def outputs(self, tensors: Tensors) -> int:
         return len(take(tensors, "weight_scale", FLOATS, None))
-
-
-FORMAT = ChatGLM()

@@ -6,9 +6,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..constants import table
-from ..scheme import Scheme
-from ..weight import row_blocks
+from qbackends import Scheme
+from qbackends.toolkit import row_blocks, table
+
 from . import grid
 
 Snap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -39,7 +39,9 @@ def search(
     scales, zeros = grid.fit(groups.amin(2) * lows, groups.amax(2) * highs, scheme)
     parts = list(_parts(scales, groups))
     for part in parts if is_free else ():
-        scales[part], zeros[part] = _refit(groups[part[1]], scales[part], zeros[part], scheme, costs)
+        scales[part], zeros[part] = _refit(
+            groups[part[1]], scales[part], zeros[part], scheme, costs
+        )
     scales, zeros = snap(scales, zeros) if snap else (scales, zeros)
     if not is_free:
         return scales[0], zeros[0]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import bitpack
-from ..errors import CheckpointError
-from ..scheme import Scheme
-from ..weight import QuantWeight, block_elements, row_blocks
-from .base import Settings
+from qbackends import CheckpointError, QuantWeight, Scheme, toolkit
+from qbackends.formats import Settings
+from qbackends.toolkit import row_blocks
+
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+COMMON_BITS = (2, 3, 4, 8)
 
 
 def swap_nibbles(stream: Tensor) -> Tensor:
@@ -88,16 +88,16 @@ def gather_columns(packed: Tensor, bits: int, order: Tensor) -> Tensor:
     if 32 % bits:
         result = torch.empty(packed.shape, dtype=torch.int32, device=packed.device)
         for rows in row_blocks(len(packed), len(order), packed.device):
-            codes = bitpack.unpack(packed[rows], bits, len(order))
-            result[rows] = bitpack.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
+            codes = toolkit.unpack(packed[rows], bits, len(order))
+            result[rows] = toolkit.pack(codes.gather(1, order.expand(len(codes), -1)), bits)
         return result
     # No field straddles words. Once a word holds one column of several rows, whole words move.
     (count, length), per_word = packed.shape, 32 // bits
     places = pad(order % per_word * length + order // per_word, (0, -len(order) % per_word))
     places = places.view(length, per_word).T.flatten()
     result = packed.new_empty(count + -count % per_word, length)
-    at_once = block_elements(packed.device) // 4  # on a CPU 1 MiB, so each pass stays in the cache
-    step = max(1, at_once // length // per_word) * per_word
+    # On a CPU this is 1 MiB, so each pass stays in the cache.
+    step = next(row_blocks(count, 4 * length * per_word, packed.device)).stop * per_word
     for block, target in zip(packed.split(step), result.split(step), strict=True):
         if len(block) % per_word:
             block = pad(block, (0, 0, 0, -len(block) % per_word))
@@ -134,14 +134,3 @@ def column_groups(weight: QuantWeight) -> Tensor:
     """The group of each stored column."""
     width = weight.in_features
     return torch.arange(width, device=weight.device) // weight.scheme.group_width(width)
-
-
-def restate(weight: QuantWeight, scheme: Scheme) -> QuantWeight:
-    """The same values in smaller groups, or with zero points spelled out."""
-    if scheme == weight.scheme:
-        return weight
-    source = column_groups(weight)[:: scheme.group_width(weight.in_features)]
-    zeros = zero_points(weight)[:, source] if scheme.has_zeros else None
-    offsets = None if weight.offsets is None else weight.offsets[:, source]
-    scales = weight.scales[:, source]
-    return replace(weight, scheme=scheme, scales=scales, zeros=zeros, offsets=offsets)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..errors import CheckpointError
-from .base import Format, Settings
+from qbackends import CheckpointError
+from qbackends.formats import Format, Settings
 
 _FIRST = {"quant_method": "gptq", "checkpoint_format": "gptq"}
 _TRUE_ZEROS = {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}
@@ -37,6 +37,3 @@ class AutoRound(Format):
         # Its `extra_config` gives single layers other settings, as GPTQ's `dynamic` does.
         values |= _PACKINGS[packing] | {"backend": None, "dynamic": values.get("extra_config")}
         return replace(settings, values=values)
-
-
-FORMAT = AutoRound()

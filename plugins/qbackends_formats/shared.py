@@ -1,65 +1,17 @@
-"""The rules that are common to shared formats, which are those that other tools open.
-
-Their readers decide from the settings which layers are quantized, and leave a layer that they
-guess wrong with random weights. So a model that they would get wrong is refused.
-"""
+"""Rules that several formats have, about what the tools that read them can open."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
 
-from ..scheme import Scheme
-from .base import Format, Shapes, ending_in
-from .contents import Contents, LayerInfo, split_block
-
-_FLOAT_HEAD = "Call qbackends.apply(model, head=None), which makes it float and changes no value"
+from qbackends import Scheme
+from qbackends.formats import Contents, LayerInfo, Shapes, WritableFormat, ending_in, split_block
 
 
-class SharedFormat(Format):
-    """A format that stores each layer under the name that its family's checkpoints give it."""
-
-    writes = "layers"
-    default_head = None
-    quantizes_head = True
-    """Whether its readers take a quantized head. None of them takes one that is tied."""
-    repeats_tied_weights = False
-    """Whether a tied float weight must be stored under each of its names."""
-
-    def alike(self, name: str, is_expert: bool) -> str:
-        return ""
-
-    def common_scheme(self, contents: Contents) -> Scheme | None:
-        """The scheme that every layer is restated in, or None if each keeps its own."""
-        return None
-
-    def refusal(self, contents: Contents) -> str | None:
-        if not contents.layers:
-            return "no layer is quantized. Call qbackends.apply(model) first"
-        for layer in contents.layers:
-            if layer.is_tied or (layer.is_head and not self.quantizes_head):
-                what = "a head that is tied to the embedding" if layer.is_tied else "the head"
-                return f"its readers keep {what} in float, and '{layer.name}' is not. {_FLOAT_HEAD}"
-        if contents.scaled_activations and not self.has_activation_scales:
-            return f"it has no place for the scales of '{contents.scaled_activations[0]}'"
-        cause = no_experts(contents.irregular_experts) or self.model_refusal(contents)
-        if cause := cause or contents.shared_obstacle:
-            return cause
-        scheme = self.common_scheme(contents)
-        for layer in contents.layers:
-            if cause := self.layer_refusal(replace(layer, scheme=scheme or layer.scheme)):
-                return f"for '{layer.name}', {cause}"
-        return None
-
-    def model_refusal(self, contents: Contents) -> str | None:
-        """This format's own rules for a model as a whole."""
-        return None
-
-
-class BlockFormat(SharedFormat):
-    """A shared format whose readers quantize one stack of repeated blocks, in one scheme."""
+class BlockFormat(WritableFormat):
+    """A format whose readers quantize one stack of repeated blocks, in one scheme."""
 
     quantizes_head = False
 

@@ -6,10 +6,8 @@ import re
 
 import torch
 
-from ..errors import CheckpointError
-from ..scheme import BITS, Scheme
-from ..weight import QuantWeight
-from .base import Format, Settings, Shapes, Tensors, ending_in, take, take_scales
+from qbackends import CheckpointError, QuantWeight, Scheme
+from qbackends.formats import Format, Settings, Shapes, Tensors, ending_in, take, take_scales
 
 _STACK = re.compile(r"(.*)\.switch_mlp\.((?:gate|up|down)_proj\.(?:weight|scales|biases))")
 
@@ -42,10 +40,7 @@ class Mlx(Format):
         claimed = (Settings(own) if isinstance(own, dict) else settings).typed(int, "bits") or 4
         width = in_features or packed.shape[1] * 32 // max(claimed, 1)
         bits, spare = divmod(packed.shape[1] * 32, width)
-        if spare or bits not in BITS or width % scales.shape[1]:
+        if spare or bits not in (2, 3, 4, 5, 6, 8) or width % scales.shape[1]:
             raise CheckpointError(f"'weight' and 'scales' do not fit {width} inputs")
         scheme = Scheme(bits, width // scales.shape[1], False, offsets=True)
         return QuantWeight(scheme, width, packed, scales, offsets=offsets)
-
-
-FORMAT = Mlx()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError
-from ..scheme import Scheme
-from ..weight import QuantWeight, narrowed
+from qbackends import CheckpointError, QuantWeight, Scheme
+from qbackends.formats import Tensors, take, take_scales
+from qbackends.toolkit import narrowed
+
 from . import groups
-from .base import Tensors, take, take_scales
 
 E4M3 = torch.float8_e4m3fn
 

@@ -11,16 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import bitpack
-from ..codebooks import CODEBOOKS
-from ..constants import divide
-from ..errors import CheckpointError
-from ..scheme import Scheme
-from ..weight import FLOATS, QuantWeight, narrowed
+from qbackends import CheckpointError, QuantWeight, Scheme, toolkit
+from qbackends.formats import (
+    Contents,
+    LayerInfo,
+    Settings,
+    Tensors,
+    WritableFormat,
+    take,
+    take_scales,
+)
+from qbackends.toolkit import FLOATS, divide, narrowed
+
 from . import groups, shared
-from .base import INTEGERS, Settings, Tensors, take, take_scales
-from .contents import Contents, LayerInfo
-from .groups import swap_nibbles, to_words
+from .groups import INTEGERS, swap_nibbles, to_words
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _BLOCK_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 32)
@@ -97,11 +101,11 @@ def _decode_4bit(tensors: Tensors, in_features: int | None) -> QuantWeight:
             + (f" and {in_features} inputs" if in_features else "")
         )
     levels = take_scales(tensors, "weight.quant_map", 16).float()
-    if not torch.allclose(levels, levels.new_tensor(CODEBOOKS[book]), rtol=0, atol=1e-4):
+    if not torch.allclose(levels, levels.new_tensor(Scheme.parse(book).levels), rtol=0, atol=1e-4):
         raise CheckpointError(f"'weight.quant_map' is not the code book of {book}")
     if width % 2:
         codes = torch.stack((stream >> 4, stream & 15), 1).flatten()[: rows * width]
-        packed = bitpack.pack(codes.view(rows, width), 4)
+        packed = toolkit.pack(codes.view(rows, width), 4)
     else:
         packed = to_words(swap_nibbles(stream).view(rows, -1))
     # A block may span rows. Groups of this size never cross the edge of a block or of a row.
@@ -166,7 +170,7 @@ def _blocks(weight: QuantWeight) -> tuple[int, Tensor]:
     )
 
 
-class BitsAndBytes(shared.SharedFormat):
+class BitsAndBytes(WritableFormat):
     name = "bitsandbytes"
     marks = _INT8 + _4BIT
     shares = ("weight",)
@@ -226,6 +230,3 @@ class BitsAndBytes(shared.SharedFormat):
             "bnb_4bit_quant_storage": "uint8",
             "bnb_4bit_use_double_quant": False,
         }
-
-
-FORMAT = BitsAndBytes()

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import bitpack
-from ..errors import CheckpointError
-from ..weight import FLOATS, QuantWeight, narrowed, row_blocks
+from qbackends import CheckpointError, QuantWeight, toolkit
+from qbackends.formats import Contents, LayerInfo, Settings, Shapes, Tensors, take, take_scales
+from qbackends.toolkit import FLOATS, narrowed, row_blocks
+
 from . import groups, shared
-from .base import Settings, Shapes, Tensors, take, take_scales
-from .contents import Contents, LayerInfo
 
 _COLUMN_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -20,12 +19,12 @@ _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 
 def _unpack(words: Tensor) -> Tensor:
     """The uint8 codes [rows, out] in the words [rows, out / 8]."""
-    nibbles = bitpack.unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
+    nibbles = toolkit.unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
     return torch.flatten(nibbles[:, :, _NIBBLE_OF_COLUMN], 1)
 
 
 def _pack(codes: Tensor) -> Tensor:
-    return bitpack.pack(codes.unflatten(1, (-1, 8))[:, :, _COLUMN_OF_NIBBLE].flatten(1), 4)
+    return toolkit.pack(codes.unflatten(1, (-1, 8))[:, :, _COLUMN_OF_NIBBLE].flatten(1), 4)
 
 
 def decode(tensors: Tensors, settings: Settings, in_features: int | None = None) -> QuantWeight:
@@ -34,9 +33,9 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
     width, words = qweight.shape
     scales = take_scales(tensors, "scales", None, 8 * words)
     zeros = _unpack(take(tensors, "qzeros", (torch.int32,), len(scales), words))
-    packed = qweight.new_empty(8 * words, bitpack.words(width, 4))
+    packed = qweight.new_empty(8 * words, toolkit.words(width, 4))
     for block in row_blocks(words, 8 * width, qweight.device):
-        packed[8 * block.start : 8 * block.stop] = bitpack.pack(_unpack(qweight[:, block]).T, 4)
+        packed[8 * block.start : 8 * block.stop] = toolkit.pack(_unpack(qweight[:, block]).T, 4)
     size = settings.typed(int, "group_size", "q_group_size")
     return groups.assemble(
         4, width, packed, scales.T, zeros.T, claimed_size=size, settings=settings
@@ -104,6 +103,3 @@ class AWQ(shared.BlockFormat):
             "zero_point": True,
             "modules_to_not_convert": contents.float_names,
         }
-
-
-FORMAT = AWQ()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..errors import CheckpointError
-from ..weight import QuantWeight
+from qbackends import CheckpointError, QuantWeight
+from qbackends.formats import Format, Settings, Shapes, Tensors, ending_in
+
 from . import small_floats
-from .base import ACTIVATIONS, Format, Settings, Shapes, Tensors, ending_in
 
 
 class Fp8(Format):
@@ -18,7 +18,7 @@ class Fp8(Format):
         if (kind := settings.typed(str, "fmt")) not in (None, "e4m3"):
             raise CheckpointError(f"its FP8 type is {kind!r}, and we read 'e4m3'")
         if settings.get("activation_scheme", "activation_scale_ub"):
-            settings.note(ACTIVATIONS)
+            settings.note_rounded_activations()
 
     def detect(self, stored: Shapes, settings: Settings) -> bool:
         weights = (stored.get(f"{prefix}weight") for prefix in ending_in(stored, *self.marks))
@@ -30,6 +30,3 @@ class Fp8(Format):
         if all(mark in tensors for mark in self.marks):
             raise CheckpointError("'weight_scale' is surplus beside 'weight_scale_inv'")
         return small_floats.fp8(tensors, name, settings.get("weight_block_size"))
-
-
-FORMAT = Fp8()

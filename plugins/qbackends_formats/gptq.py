@@ -12,14 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, bitpack
-from ..errors import CheckpointError
-from ..scheme import COMMON_BITS
-from ..weight import FLOATS, QuantWeight, narrowed, row_blocks
+from qbackends import CheckpointError, QuantWeight, __version__, toolkit
+from qbackends.formats import (
+    Contents,
+    LayerInfo,
+    Settings,
+    Shapes,
+    Tensors,
+    split_block,
+    take,
+    take_scales,
+)
+from qbackends.toolkit import FLOATS, narrowed, row_blocks
+
 from . import groups, shared
-from .base import INTEGERS, Settings, Shapes, Tensors, take, take_scales
-from .contents import Contents, LayerInfo, split_block
-from .groups import to_words
+from .groups import COMMON_BITS, INTEGERS, to_words
 
 _BITS = ("bits", "wbits", "w_bit")
 _GROUP_SIZE = ("group_size", "groupsize", "q_group_size")
@@ -43,7 +50,7 @@ def decode(tensors: Tensors, settings: Settings, in_features: int | None = None)
         raise CheckpointError("'g_idx' is missing, and act-order (desc_act) needs it")
     bits, width = _fit(settings, qweight, qzeros, in_features if g_idx is None else len(g_idx))
     words = qweight.T if qweight.dtype == torch.int32 else to_words(qweight.T)
-    packed = words[:, : bitpack.words(width, bits)]
+    packed = words[:, : toolkit.words(width, bits)]
     zeros = _zero_points(qzeros, bits, rows, settings)
     return groups.assemble(
         bits, width, packed, scales.T, zeros.T, claimed_size=size, g_idx=g_idx, settings=settings
@@ -84,7 +91,7 @@ def _fit(
 
 def _zero_points(qzeros: Tensor, bits: int, count: int, settings: Settings) -> Tensor:
     top, middle = (1 << bits) - 1, 1 << bits - 1
-    fields = bitpack.unpack(to_words(qzeros), bits, count)
+    fields = toolkit.unpack(to_words(qzeros), bits, count)
     true_zeros = settings.typed(str, *_LABEL) == "gptq_v2"
     overridden = "'sym'" in str(settings.get("dynamic"))
     if settings.typed(bool, "sym") is not False and not overridden:
@@ -102,7 +109,7 @@ def _zero_points(qzeros: Tensor, bits: int, count: int, settings: Settings) -> T
         if bits != 3:
             # It subtracts from whole words, so a zero point of 0 borrows from its neighbour.
             ones = sum(1 << shift for shift in range(0, 8 * qzeros.element_size(), bits))
-            return bitpack.unpack(to_words(qzeros + ones), bits, count)
+            return toolkit.unpack(to_words(qzeros + ones), bits, count)
     elif bool((fields == top).any()):
         settings.note(
             "'qzeros' holds a zero point of 0. auto-gptq overwrites the neighbours of such a zero "
@@ -128,7 +135,7 @@ def _decode_float_zeros(
     slack = 2 * torch.finfo(offsets.dtype).eps * zeros + 1e-3
     if bool((((steps - zeros).abs() > slack) | ((scales == 0) & (offsets != 0))).any()):
         raise CheckpointError(f"'zeros' is not a {bits}-bit multiple of 'scales'")
-    packed = to_words(qweight.T)[:, : bitpack.words(width, bits)]
+    packed = to_words(qweight.T)[:, : toolkit.words(width, bits)]
     return groups.assemble(
         bits, width, packed, scales, zeros.byte(), claimed_size=None, settings=settings
     )
@@ -144,14 +151,14 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
         top = (1 << bits) - 1
         packed = packed.clone()
         for rows in row_blocks(weight.out_features, width, weight.device):
-            packed[rows] ^= bitpack.pack(mirrored[rows][:, g_idx].byte() * top, bits)
+            packed[rows] ^= toolkit.pack(mirrored[rows][:, g_idx].byte() * top, bits)
         scales, zeros = torch.where(mirrored, -scales, scales), zeros.masked_fill(mirrored, top)
     if weight.perm is not None:
         order = weight.perm.argsort()
         packed, g_idx = groups.gather_columns(packed, bits, order), g_idx[order]
     return {
         "qweight": packed.T,
-        "qzeros": bitpack.pack(zeros.T - 1, bits),
+        "qzeros": toolkit.pack(zeros.T - 1, bits),
         "scales": narrowed(scales).T,
         "g_idx": g_idx.int(),
     }
@@ -234,6 +241,3 @@ class GPTQ(shared.BlockFormat):
             inner = (split_block(name)[2] for layer in contents.layers for name in layer.names)
             settings["modules_in_block_to_quantize"] = [list(dict.fromkeys(inner))]
         return settings
-
-
-FORMAT = GPTQ()

@@ -9,13 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import bitpack
-from ..errors import CheckpointError
-from ..scheme import COMMON_BITS, Scheme
-from ..weight import FLOATS, QuantWeight, narrowed
+from qbackends import CheckpointError, QuantWeight, Scheme, toolkit
+from qbackends.formats import (
+    Contents,
+    LayerInfo,
+    Settings,
+    Shapes,
+    Tensors,
+    WritableFormat,
+    ending_in,
+    take,
+    take_scales,
+)
+from qbackends.toolkit import FLOATS, narrowed
+
 from . import groups, shared, small_floats
-from .base import ACTIVATIONS, INTEGERS, Settings, Shapes, Tensors, ending_in, take, take_scales
-from .contents import Contents, LayerInfo
+from .groups import COMMON_BITS, INTEGERS
 
 _LAYOUT = "pack-quantized"
 _READABLE = (
@@ -60,7 +69,7 @@ def _check(settings: Settings) -> None:
         if weights.typed(str, "strategy") not in _STRATEGIES:
             raise CheckpointError(f"it has the strategy {weights.get('strategy')!r}")
         if group.get("input_activations") or group.get("output_activations"):
-            settings.note(ACTIVATIONS)
+            settings.note_rounded_activations()
     sparsity = _table(settings.get("sparsity_config"), "sparsity_config")
     if sparsity.typed(str, "format") not in (None, "dense"):
         raise CheckpointError("it has a 'sparsity_config', and we do not read sparse weights")
@@ -108,7 +117,7 @@ def _integers(tensors: Tensors, settings: Settings, in_features: int | None) -> 
     """The shapes give the bits and groups, and the settings what the layer must have."""
     packed = take(tensors, "weight_packed", (torch.int32,), None, None)
     rows, width = take(tensors, "weight_shape", INTEGERS, 2).tolist()
-    fitting = [bits for bits in COMMON_BITS if bitpack.words(width, bits) == packed.shape[1]]
+    fitting = [bits for bits in COMMON_BITS if toolkit.words(width, bits) == packed.shape[1]]
     fitting = [8] if "weight" in tensors else fitting
     if rows != len(packed) or not fitting or in_features not in (None, width):
         raise CheckpointError(
@@ -166,8 +175,8 @@ def _zero_points(tensors: Tensors, bits: int, rows: int, count: int, is_one_grid
     name = "weight_zero_point"
     stored = tensors[name]
     if stored.dtype == torch.int32 and stored.ndim > 1:
-        words = take(tensors, name, (torch.int32,), bitpack.words(rows, bits), count)
-        return bitpack.unpack(words.T, bits, rows).T
+        words = take(tensors, name, (torch.int32,), toolkit.words(rows, bits), count)
+        return toolkit.unpack(words.T, bits, rows).T
     # Older releases, and the strategy "tensor", leave them signed and unpacked.
     if is_one_grid and stored.shape in ((), (1,)):
         tensors = {name: stored.expand(rows, count)}
@@ -185,7 +194,7 @@ def encode(weight: QuantWeight) -> dict[str, Tensor]:
         "weight_shape": torch.tensor([weight.out_features, weight.in_features]),
     }
     if weight.zeros is not None:
-        tensors["weight_zero_point"] = bitpack.pack(weight.zeros.T, weight.scheme.bits).T
+        tensors["weight_zero_point"] = toolkit.pack(weight.zeros.T, weight.scheme.bits).T
     return tensors
 
 
@@ -225,7 +234,7 @@ def _describe(contents: Contents) -> dict[str, Any]:
     return settings | unpack_on_load if contents.is_encoder else settings
 
 
-class CompressedTensors(shared.SharedFormat):
+class CompressedTensors(WritableFormat):
     name = "compressed-tensors"
     aliases = ("compressed_tensors", "sparseml")
     marks = (
@@ -285,6 +294,3 @@ class CompressedTensors(shared.SharedFormat):
                     found = " and ".join(f"'{part}' is {kind}" for kind, part in kinds.items())
                     return f"it runs the layers of '{parent}' as one, in one scheme, but {found}"
         return shared.no_float_experts(contents)
-
-
-FORMAT = CompressedTensors()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import CheckpointError
-from ..weight import QuantWeight
+from qbackends import CheckpointError, QuantWeight
+from qbackends.formats import Format, Settings, Shapes, Tensors, ending_in
+
 from . import small_floats
-from .base import Format, Settings, Shapes, Tensors, ending_in
 
 
 class ModelOpt(Format):
@@ -33,6 +33,3 @@ class ModelOpt(Format):
         if "weight_scale" in tensors and tensors["weight_scale"].ndim == 4:  # tiles: [n, 1, k, 1]
             tensors = {**tensors, "weight_scale": tensors["weight_scale"].squeeze((1, 3))}
         return small_floats.fp8(tensors, "weight_scale")
-
-
-FORMAT = ModelOpt()

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import bitpack
-from ..codebooks import MULTIPLIERS, Multipliers, largest
-from ..constants import divide, table
-from ..scheme import Scheme
-from ..weight import QuantWeight, narrowed
+from qbackends import QuantWeight, Scheme, toolkit
+from qbackends.toolkit import MULTIPLIERS, divide, largest, narrowed, table
+
+FEATURES = frozenset({"5 bits", "6 bits", "offsets", "multipliers", "iq4", "e2m1", "e4m3"})
 
 
 def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -114,7 +113,7 @@ def storable(
         tensors |= {"offsets": zeros} if scheme.offsets else {"zeros": zeros.to(torch.uint8)}
     if scheme.multipliers is None:
         return scales, zeros, tensors
-    kind, groups = MULTIPLIERS[scheme.multipliers], scales.shape[1]
+    kind, groups = scheme.multipliers, scales.shape[1]
     count = -(-scheme.block_width(width) // scheme.group_width(width))
     products = {"offsets": zeros}
     for name, values in list(tensors.items()):
@@ -122,33 +121,34 @@ def storable(
         tensors[name] = floats[name] if floats else _block_floats(blocks, kind)
         codes, multiplied = multiples(blocks, tensors[name][..., None], kind)
         products[name] = multiplied.flatten(1)[:, :groups]
-        packed = bitpack.pack(codes.flatten(1)[:, :groups], kind.bits)
+        packed = toolkit.pack(codes.flatten(1)[:, :groups], MULTIPLIERS[kind].bits)
         tensors["multipliers" if name == "scales" else "offset_multipliers"] = packed
     return products["scales"], products["offsets"], tensors
 
 
-def _block_floats(blocks: Tensor, kind: Multipliers) -> Tensor:
+def _block_floats(blocks: Tensor, kind: str) -> Tensor:
     """The float [rows, blocks] whose multiples span each of ``blocks`` [rows, blocks, groups]."""
     low, high = blocks.amin(2), blocks.amax(2)
-    if kind is MULTIPLIERS["e8m0"]:  # powers of two have all the range already
+    if kind == "e8m0":  # powers of two have all the range already
         return torch.ones_like(low)
-    top = max(level for level in kind.levels if level > 0)
+    top = max(level for level in MULTIPLIERS[kind].levels if level > 0)
     floats = fit_float16(divide(high.maximum(-low), top), slack=1.5)
     return torch.where(high < -low, -floats, floats)
 
 
-def multiples(values: Tensor, floats: Tensor, kind: Multipliers) -> tuple[Tensor, Tensor]:
+def multiples(values: Tensor, floats: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """The codes of the multipliers that take ``floats`` nearest to ``values``, and the products."""
-    if kind is MULTIPLIERS["e8m0"]:
+    levels = MULTIPLIERS[kind].levels
+    if kind == "e8m0":
         steps = values.abs() * (9 / 7)  # a scale may shrink by a seventh, not by a third
     else:
         steps = values / divisor(floats)
-        if min(kind.levels) == 0:  # the codes of a symmetric grid can take the sign instead
+        if min(levels) == 0:  # the codes of a symmetric grid can take the sign instead
             steps = steps.abs()
-        least = min(level for level in kind.levels if level > 0)
+        least = min(level for level in levels if level > 0)
         steps = steps.sign() * steps.abs().clamp(min=least)
-    codes = nearest(steps, kind.levels)
-    return codes, table(kind.levels, values.device)[codes.long()] * floats
+    codes = nearest(steps, levels)
+    return codes, table(levels, values.device)[codes.long()] * floats
 
 
 def assemble(

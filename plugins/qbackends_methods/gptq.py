@@ -7,20 +7,16 @@ contiguous.
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from .. import bitpack
-from ..codebooks import MULTIPLIERS
-from ..scheme import FEATURES, Scheme
-from ..weight import QuantWeight
+from qbackends import QuantWeight, Scheme, toolkit
+from qbackends.methods import Hessian, Method, Statistics
+
 from . import grid
-from .base import Method, Statistics
-from .hessian import DAMPING, TIED_DAMPING, Hessian
 from .search import search
 
 _CHUNK_ELEMENTS = 1 << 24  # weights solved at once: bounds the scratch for a large output layer
@@ -34,48 +30,26 @@ class Gptq(Method):
     """Rounds one column at a time, and adjusts the remaining ones to compensate for its error."""
 
     name = "GPTQ"
-    features = FEATURES
+    features = grid.FEATURES
     needs_data = True
 
     def quantize(
-        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None = None
+        self, weight: Tensor, scheme: Scheme, statistics: Statistics | None
     ) -> QuantWeight:
         assert statistics is not None
-        drift = None if statistics.cross is None else partial(statistics.drift, weight)
-        damping = TIED_DAMPING if statistics.is_tied else DAMPING
-        return quantize(weight, scheme, statistics.gram, statistics.tokens, drift, damping)
+        return quantize(weight, scheme, statistics)
 
 
-GPTQ = Gptq()
-
-
-@torch.no_grad()
-def quantize(
-    weight: Tensor,
-    scheme: Scheme,
-    gram: Tensor,
-    tokens: int,
-    drift: Callable[[slice], Tensor] | None = None,
-    damping: float = DAMPING,
-) -> QuantWeight:
-    """Quantize a finite float [out, in] matrix so that its outputs change least.
-
-    ``gram`` is XᵀX for its inputs X, which are so many ``tokens``.
-    ``drift`` gives, for a run of rows, the argument of ``Hessian.regress``: the error that earlier
-    layers have caused in those outputs. The weights are then adjusted to cancel it.
-    """
-    GPTQ.check(scheme)
+def quantize(weight: Tensor, scheme: Scheme, statistics: Statistics) -> QuantWeight:
+    """Quantize a finite float [out, in] matrix so that its outputs change least."""
     rows, width = weight.shape
-    hessian = Hessian.factor(gram, tokens, damping, scheme.group_width(width))
+    hessian = statistics.hessian(scheme.group_width(width))
     step = max(1, (_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS) // width)
     parts = []
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
-        ideal = weight[chunk].float()
-        nonzero = grid.grouped(ideal, scheme).any(2)
-        if drift is not None:
-            ideal = ideal + hessian.regress(drift(chunk))
-        parts.append(_solve(ideal, nonzero, scheme, hessian))
+        nonzero = grid.grouped(weight[chunk], scheme).any(2)
+        parts.append(_solve(statistics.corrected(weight, chunk, hessian), nonzero, scheme, hessian))
     packed, grids = zip(*parts, strict=True)
     return grid.assemble(scheme, width, torch.cat(packed), grids)
 
@@ -92,7 +66,7 @@ def _solve(
         for _ in range(_REFINEMENTS):
             state.refit_scales(hessian.matrix)
             state.descend(hessian.matrix)
-    return bitpack.pack(state.codes().T, scheme.bits), state.tensors()
+    return toolkit.pack(state.codes().T, scheme.bits), state.tensors()
 
 
 class _Solver:
@@ -149,14 +123,15 @@ class _Solver:
 
     def _choose_grid(self, group: int, target: Tensor, costs: Tensor) -> None:
         """Give ``group`` the grid that rounds ``target`` [size, rows] best."""
-        scheme, nonzero = self.scheme, self.nonzero[:, group, None]
+        scheme = self.scheme
+        nonzero: Tensor = self.nonzero[:, group, None]
         block = group * self.size // scheme.block_width(len(self.ideal))
 
         def stored(values: Tensor, name: str) -> Tensor:
             if scheme.multipliers is None:
                 return values * nonzero
             floats = self.floats[name][:, block, None]
-            return grid.multiples(values * nonzero, floats, MULTIPLIERS[scheme.multipliers])[1]
+            return grid.multiples(values * nonzero, floats, scheme.multipliers)[1]
 
         def snap(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
             return stored(scales, "scales"), stored(zeros, "offsets") if scheme.offsets else zeros

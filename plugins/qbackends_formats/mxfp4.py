@@ -6,9 +6,10 @@ import re
 
 import torch
 
-from ..weight import QuantWeight
+from qbackends import QuantWeight
+from qbackends.formats import Format, Settings, Shapes, Tensors, take
+
 from . import small_floats
-from .base import Format, Settings, Shapes, Tensors, take
 
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)_(blocks|scales)")
 
@@ -24,6 +25,3 @@ class Mxfp4(Format):
     def decode(self, tensors: Tensors, settings: Settings, in_features: int | None) -> QuantWeight:
         blocks = take(tensors, "mxfp4_blocks", (torch.uint8,), None, None, 16)
         return small_floats.mxfp4({**tensors, "mxfp4_blocks": blocks.flatten(1)}, *self.marks)
-
-
-FORMAT = Mxfp4()
