@@ -13,15 +13,12 @@ import torch
 from torch.profiler import profile
 
 import qbackends
+from checks import run_check
 from helpers import Minimal, dequantized_twin, distance, layers, logits, tiny, token_ids
 from qbackends import registry, samples, tolerance
 from qbackends.cli import diagnosis
 from qbackends.selection import Selector
-from qbackends_conformance.catalog import execute
-from qbackends_conformance.checks import for_backend
 from qbackends_conformance.interleave import Interleaver
-from qbackends_conformance.results import Job
-from qbackends_conformance.subject import Subject
 
 CPU = torch.device("cpu")
 INT8_BACKENDS = ["bitsandbytes", "cpu", "reference"]
@@ -173,8 +170,7 @@ def test_moss_325_a_soak_is_right_with_flat_memory():
         def decline(cls, spec):
             return super().decline(spec) if str(spec.scheme) == "int4-g128" else "use int4-g128"
 
-    job = Job("cpu", "cpu", "concurrency/soak", "ran")
-    result = execute(for_backend(Int4)[job.check], Subject(Int4, CPU), job)
+    result = run_check(Int4, "concurrency/soak")
     assert (result.status, result.message) == ("passed", "")
     assert result.cases > 5000
 

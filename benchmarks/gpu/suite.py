@@ -12,7 +12,7 @@ from processes import Job
 import qbackends
 from qbackends import registry
 from qbackends_conformance import results
-from qbackends_conformance.checks import for_backend
+from qbackends_conformance.catalog import checks_of
 
 PARTS = {"triton": 24}
 """Processes for a backend, 4 for any other. Each takes some seconds to start."""
@@ -34,7 +34,7 @@ class Suite:
                 self.declined[name] = reasons[0]
                 continue
             # Compiling for other cards needs no GPU, so it is left to CI.
-            checks = [key for key, check in for_backend(backend).items() if not check.mode]
+            checks = [key for key, check in checks_of(backend).items() if not check.mode]
             self.checks[name] = checks = list(REHEARSED) if rehearsal else checks
             # A variant repeats many checks as one, so it starts first and has a process to itself.
             parts = [[check] for check in checks if check.partition("/")[2] in backend.variants()]

@@ -1,12 +1,14 @@
 """One layer on the test bench: every call is checked against the contract as well as the sum."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import qbackends
-from qbackends import LayerSpec, QuantLinear, QuantWeight, samples, tolerance
+from qbackends import LayerSpec, QuantLinear, QuantWeight, bitpack, samples, tolerance
 
 from .subject import Failure, Subject, require
 
@@ -90,6 +92,7 @@ class Bench:
 
 
 def within(result: Tensor, exact: Tensor, bound: Tensor) -> None:
+    __tracebackhide__ = True
     if problem := tolerance.mismatch(result, exact, bound):
         raise Failure(problem)
 
@@ -118,6 +121,7 @@ def same(a: Tensor, b: Tensor) -> bool:
 
 def identical(result: Tensor, wanted: Tensor, twin: str) -> None:
     """Fail, saying how, unless ``result`` has the values of ``wanted``, which is ``twin``."""
+    __tracebackhide__ = True
     if same(result, wanted):
         return
     require(
@@ -143,3 +147,84 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
     first, second = a.untyped_storage(), b.untyped_storage()
     start, other = first.data_ptr(), second.data_ptr()
     return start < other + second.nbytes() and other < start + first.nbytes()
+
+
+def unpacks_to(kernel: QuantLinear, weight: QuantWeight) -> None:
+    """Scales may come back in another dtype, but with the same values."""
+    back = kernel.unpack()
+    require(isinstance(back, QuantWeight), f"unpack returned {type(back).__name__}")
+    described = [(w.scheme, w.in_features, w.out_features, w.device) for w in (back, weight)]
+    require(described[0] == described[1] and back.perm is None, f"unpack returned {back!r}")
+    identical(back.codes(), weight.codes(), "the codes that it was given")
+    identical(back.packed, weight.packed, "the packed words that it was given")
+    identical(back.scales.float(), weight.scales.float(), "the scales that it was given")
+    if back.zeros is not None and weight.zeros is not None:
+        identical(back.zeros, weight.zeros, "the zero points that it was given")
+    for name in weight.tensors().keys() & {"offsets", "multipliers", "offset_multipliers"}:
+        pair = (getattr(each, name) for each in (back, weight))
+        ours, theirs = (t.float() if t.is_floating_point() else t for t in pair)
+        identical(ours, theirs, f"the {name} that it was given")
+
+
+def gradient_is_right(bench: Bench, dx: Tensor | None, dy: Tensor) -> None:
+    require(dx is not None, "the input got no gradient")
+    assert dx is not None
+    dy, values = dy.cpu().double(), bench.weight.dequantize().cpu().double()
+    rounding = max(torch.finfo(dx.dtype).eps, 2.0**-16)
+    within(dx, dy @ values, rounding * (dy.abs() @ values.abs()))
+
+
+def with_outliers(bench: Bench, rows: int, columns: int, seed: int) -> Tensor:
+    """Normal input with so many outlier columns, which differ from seed to seed."""
+    x = bench.normal(rows, seed)
+    x[:, bench.normal(1, seed)[0].float().argsort()[:columns]] *= 8
+    x[0, bench.normal(1, seed)[0].float().argsort()[:columns]] = 20
+    return x
+
+
+def on(
+    kernel: Callable[[], QuantLinear], a: Tensor, b: Tensor
+) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+    """Two calls on one kernel. They share an input only if ``a`` is ``b``."""
+    matmul, first = kernel().matmul, a.clone()
+    return partial(matmul, first), partial(matmul, first if a is b else b.clone())
+
+
+def variations(weight: QuantWeight, spec: LayerSpec) -> dict[str, QuantWeight]:
+    """Legal weights that a quantizer seldom makes, but that checkpoints hold."""
+    scales, scheme = weight.scales, spec.scheme
+    index = torch.arange(scales.numel()).view(scales.shape)
+    holes = (index % 3 != 1) & (torch.arange(len(scales)).unsqueeze(1) % 5 != 0)
+    found = {
+        "float32 scales": rescaled(weight, 1 + (index % 13 + 1) / 4099),
+        "float16 scales": replace(weight, scales=scales.half()),
+        "bfloat16 scales": replace(weight, scales=scales.bfloat16()),
+        "negative scales": replace(weight, scales=scales * (1 - index % 3 // 2 * 2).to(scales)),
+        "scales of 1 to 1000 times": rescaled(weight, 10.0 ** (index % 4 - 1)),
+        "zero scales": replace(weight, scales=scales * holes.to(scales)),
+        "small scales": rescaled(weight, 1.37e-3),
+    }
+    if spec.dtype != torch.float16:
+        found["scales below float16's range"] = rescaled(weight, 1e-9)
+        found["scales above float16's range"] = rescaled(weight, 1e9)
+    if weight.zeros is not None:
+        ends = index % 2 * ((1 << scheme.bits) - 1)
+        found["zero points at both ends"] = replace(weight, zeros=ends.to(weight.zeros))
+    if weight.offsets is not None:
+        found["offsets of both signs, in bfloat16"] = replace(
+            weight, offsets=(weight.offsets * (1 - index % 2 * 2).to(scales)).bfloat16()
+        )
+    if not scheme.codebook:
+        middle = 1 << scheme.bits - 1
+        found["weights that are all zero"] = filled(spec, torch.tensor(middle), middle)
+    return found
+
+
+def filled(spec: LayerSpec, codes: Tensor, zero: int) -> QuantWeight:
+    """A weight with these codes, broadcast to [out, in], and one zero point throughout."""
+    weight = samples.random_weight(spec)
+    codes = codes.expand(spec.out_features, spec.in_features).to(spec.device)
+    zeros = None if weight.zeros is None else torch.full_like(weight.zeros, zero)
+    if spec.scheme.codebook == "e4m3":
+        codes = torch.where((codes & 127) == 127, codes - 1, codes)  # the largest that is not NaN
+    return replace(weight, packed=bitpack.pack(codes, spec.scheme.bits), zeros=zeros)

@@ -1,92 +1,82 @@
-"""The list of checks, and how one of them is run."""
+"""The names of the checks, and which of them a backend, a format or a method gets."""
 
-import time
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
 
-import torch
+from .results import PART_TOPICS, TOPICS
 
-from qbackends import QuantWarning
-
-from . import settings
-from .results import Job, Result
-from .subject import Failure, Skip, Subject, require
-
-Body = Callable[[Subject], None]
+F = TypeVar("F", bound=Callable[..., None])
 
 
 @dataclass(frozen=True)
 class Check:
-    """``kernel``: it is repeated for each variant. ``mode``: set if it does not run the kernels."""
+    """A test function, and what ``check`` was told about it."""
 
     name: str
-    body: Body
-    kernel: bool = False
-    mode: str | None = None
+    test: Callable[..., None]
+    kernel: bool
+    mode: str | None
+    when: Callable[[Any], bool]
+    each: Callable[[Any], Iterable[str]] | None
+
+    @property
+    def topic(self) -> str:
+        return self.name.partition("/")[0]
 
 
-CHECKS: dict[str, Check] = {}
+def check(
+    topic: str,
+    *,
+    kernel: bool = False,
+    mode: str | None = None,
+    when: Callable[[Any], bool] = lambda backend: True,
+    each: Callable[[Any], Iterable[str]] | None = None,
+) -> Callable[[F], F]:
+    """Name the function ``test_its_name`` as the check "topic/its-name" in reports.
+
+    Args:
+        kernel: repeat it for each of a backend's variants.
+        mode: what it does instead of running the kernels, such as "compiled".
+        when: whether a backend gets it.
+        each: names from which to make one check each. The fixture ``choice`` gives the name.
+    """
+
+    def name(test: F) -> F:
+        own = test.__name__.removeprefix("test_").replace("_", "-")
+        vars(test)["check"] = Check(f"{topic}/{own}", test, kernel, mode, when, each)
+        return test
+
+    return name
 
 
-def check(topic: str, *, kernel: bool = False) -> Callable[[Body], Body]:
-    """Register a function as the check "topic/its-name"."""
-
-    def register(body: Body) -> Body:
-        name = f"{topic}/{body.__name__.replace('_', '-')}"
-        CHECKS[name] = Check(name, body, kernel)
-        return body
-
-    return register
-
-
-def execute(found: Check, subject: Subject, job: Job) -> Result:
-    """Run a check in this process. It passes only if the backend really ran."""
-    start = time.perf_counter()
-    status, message = "passed", ""
-    try:
-        with threads(1), torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # The core answers a failed call from elsewhere and warns. Here that must not pass.
-            warnings.filterwarnings("error", "(?s).*(failed|automatically)", QuantWarning)
-            with settings.kept() as changed:
-                found.body(subject)
-        require(not changed, f"it changed {' and '.join(changed)} for the whole process")
-        if not subject.cases:
-            status, message = "declined", next(iter(subject.declined), "it accepted no layer")
-    except Skip as reason:
-        status, message = "skipped", str(reason)
-    except Failure as error:
-        status, message = "failed", f"{subject.current}: {error}"
-    except (Exception, SystemExit) as error:
-        frames = "".join(traceback.format_tb(error.__traceback__)[-4:]).rstrip()
-        status = "failed"
-        message = f"{subject.current}: raised {type(error).__name__}: {error}\n{frames}"
-    seconds = time.perf_counter() - start
-    message = message.removeprefix(": ")
-    return Result(job, status, message, subject.cases, subject.declined, subject.notes, seconds)
+@cache
+def _every_check() -> list[Check]:
+    folder = import_module(".checks", __package__)
+    names = (module.name for module in pkgutil.iter_modules(folder.__path__))
+    values = (
+        v for name in names for v in vars(import_module(f"{folder.__name__}.{name}")).values()
+    )
+    return [value.check for value in values if isinstance(getattr(value, "check", None), Check)]
 
 
-@contextmanager
-def threads(count: int) -> Iterator[None]:
-    """Run torch on so many threads. Small layers are quickest, and repeat exactly, on one."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def checks_of(subject: Any, kind: str = "backend") -> dict[str, Check]:
+    """Every check of a backend, or of a "format" or a "method", in the order to run them."""
+    found = []
+    for each in _every_check():
+        if kind == (each.topic if each.topic in PART_TOPICS else "backend") and each.when(subject):
+            names = [f"{each.topic}/{n}" for n in each.each(subject)] if each.each else [each.name]
+            found += [replace(each, name=name) for name in names]
+
+    def order(each: Check) -> tuple[bool, int, bool]:
+        # A fault that both a plain check and a fatal one can find is best told by the plain one.
+        return each.name != FIRST, TOPICS.index(each.topic), each.name == "shapes/loads-in-bounds"
+
+    return {each.name: each for each in sorted(found, key=order)}
 
 
-@contextmanager
-def poisoned() -> Iterator[None]:
-    """Make ``torch.empty`` return NaNs, so that a value that is read but never written shows."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+FIRST = "concurrency/first-call"
+"""This check needs a process in which the backend has never been called."""

@@ -4,10 +4,11 @@ import dis
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as _Timeout
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,9 +75,12 @@ def traced(backend: type[QuantLinear], reached: Callable[[Point], None]) -> Iter
 def started(call: Callable[[], T]) -> "Future[T]":
     """Run ``call`` on a thread of its own, which cannot keep the process alive if it hangs."""
     future: Future[T] = Future()
+    count = torch.get_num_threads()
 
     def work() -> None:
         try:
+            # A new thread has the process's count, and torch's sums differ in the last bit by it.
+            torch.set_num_threads(count)
             with torch.no_grad():
                 future.set_result(call())
         except BaseException as error:
@@ -84,6 +88,24 @@ def started(call: Callable[[], T]) -> "Future[T]":
 
     threading.Thread(target=work, daemon=True).start()
     return future
+
+
+def together(calls: Sequence[Callable[[], T]]) -> list[T]:
+    """Start every call at the same moment, each on its own thread, with frequent switches."""
+    gate, interval = threading.Barrier(len(calls)), sys.getswitchinterval()
+
+    def work(call: Callable[[], T]) -> T:
+        gate.wait()
+        return call()
+
+    sys.setswitchinterval(1e-5)
+    try:
+        futures = [started(partial(work, call)) for call in calls]
+        for future in futures:
+            future.exception()
+        return [future.result() for future in futures]
+    finally:
+        sys.setswitchinterval(interval)
 
 
 class Interleaver:

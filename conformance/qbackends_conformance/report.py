@@ -10,7 +10,7 @@ from rich.text import Text
 
 from qbackends.cli.printing import escape, plain_console
 
-from .results import BAD, TOPICS, Result, Run, tally
+from .results import BAD, TOPICS, Result, Run, by_cause, tally
 
 FORMAT = 1
 """The version of the JSON report."""
@@ -90,14 +90,15 @@ def explanation(result: Result, run: Run) -> str:
 
 
 def _failures(run: Run) -> list[tuple[str, str]]:
-    return [
-        (
-            f"{r.status.upper()} {r.job.check} ({r.job.backend} on {r.job.device})",
-            explanation(r, run),
-        )
-        for r in run.results
-        if r.status in BAD
-    ] + [(f"FAILED {name}", problem) for name, problem in run.survey.problems.items()]
+    """A title and a text for each cause."""
+    found = []
+    for first, *others in by_cause([result for result in run.results if result.status in BAD]):
+        job, text = first.job, explanation(first, run)
+        if others:
+            names = ", ".join(dict.fromkeys(other.job.check for other in others))
+            text += f"\nthe same cause fails {len(others)} more: {names}"
+        found.append((f"{first.status.upper()} {job.check} ({job.backend} on {job.device})", text))
+    return found + [(f"FAILED {name}", problem) for name, problem in run.survey.problems.items()]
 
 
 def _verdicts(run: Run) -> list[tuple[str, str]]:
@@ -154,6 +155,7 @@ def as_json(run: Run) -> str:
     results = []
     for result in run.results:
         fields = asdict(result)
+        del fields["cause"]
         job = {**fields.pop("job"), "topic": result.job.topic}
         results.append({**job, **fields, "repeat": result.job.command(run.options)})
     report = {

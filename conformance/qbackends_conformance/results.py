@@ -3,8 +3,9 @@
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 TOPICS = (
     "shapes",
@@ -19,8 +20,12 @@ TOPICS = (
     "copies",
     "offload",
     "sharding",
+    "format",
+    "method",
 )
-ESSENTIAL = TOPICS[:3]
+PART_TOPICS = TOPICS[-2:]
+"""The topics whose subject is not a backend. It is named after its topic, as in "format awq"."""
+ESSENTIAL = (*TOPICS[:3], *PART_TOPICS)
 """A backend that declines the whole of one of these has shown too little to pass."""
 BAD = ("failed", "crashed", "hung")
 TIMEOUT = 60.0
@@ -37,6 +42,41 @@ class Options:
     full: bool = False
     seed: int = 0
     timeout: float = TIMEOUT
+    formats: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    samples: tuple[str, ...] = ()
+
+    @property
+    def named(self) -> list[str]:
+        """The subjects that were asked for. With none, every backend is tested."""
+        parts = zip(PART_TOPICS, (self.formats, self.methods), strict=True)
+        return [*self.backends, *(f"{kind} {name}" for kind, names in parts for name in names)]
+
+    def arguments(self) -> list[str]:
+        """The same options for pytest."""
+        lists = {"backend": self.backends, "device": self.devices, "only": self.only}
+        lists |= {"quant-format": self.formats, "quant-method": self.methods}
+        lists |= {"quant-sample": self.samples}
+        words = [f"--{flag}={value}" for flag, values in lists.items() for value in values]
+        return [
+            *words,
+            f"--seed={self.seed}",
+            f"--case-timeout={self.timeout}",
+            *["--full"] * self.full,
+        ]
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A subject's kind, "backend", "format" or "method", and its own name."""
+    kind, _, own = name.partition(" ")
+    return (kind, own) if own and kind in PART_TOPICS else ("backend", name)
+
+
+def naming(options: Options, name: str) -> Options:
+    """``options`` for one subject alone."""
+    kind, own = split_name(name)
+    lists: dict[str, Any] = {"backends": (), "formats": (), "methods": (), f"{kind}s": (own,)}
+    return replace(options, **lists)
 
 
 @dataclass(frozen=True)
@@ -54,7 +94,11 @@ class Job:
 
     def command(self, options: Options) -> str:
         """The command that repeats this check alone."""
-        words = ["qbackends", "conformance", "--backend", self.backend, "--device", self.device]
+        kind, name = split_name(self.backend)
+        words = ["qbackends", "conformance", f"--{kind}", name, "--device", self.device]
+        words += [
+            word for path in options.samples if kind == "format" for word in ("--sample", path)
+        ]
         words += ["--only", self.check]
         words += ["--full"] if options.full else []
         words += ["--seed", str(options.seed)] if options.seed else []
@@ -66,7 +110,8 @@ class Job:
 class Result:
     """``status`` is "passed", "declined", "skipped", or one of ``BAD``.
 
-    ``cases`` counts what was tried, and ``declined`` the layers refused, by reason.
+    ``cases`` counts what was tried, and ``declined`` the layers refused, by reason. ``cause`` is
+    the gist of a failure, which the message of any other failure with that cause contains.
     """
 
     job: Job
@@ -76,6 +121,7 @@ class Result:
     declined: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    cause: str = ""
 
 
 @dataclass
@@ -118,7 +164,7 @@ class Run:
             text = f"it ran nothing in {', '.join(missing)}" if ran else "it ran nothing"
             reasons = [reason for result in results for reason in result.declined]
             reasons += [result.message for result in results if result.message]
-            word = "failed" if self.options.backends or ran else "declined"
+            word = "failed" if self.options.named or ran else "declined"
             return word, f"{text}: {reasons[0]}" if reasons else text
         modes = [job.mode for job in passed]
         counts = [f"{modes.count(mode)} {mode}" for mode in dict.fromkeys(modes)]
@@ -134,10 +180,26 @@ class Run:
 
 def tally(reasons: dict[str, int], reason: str, count: int = 1) -> None:
     """Count ``reason``, under an earlier one if they differ only in their sizes and schemes."""
-    key = next((known for known in reasons if _gist(known) == _gist(reason)), reason)
+    key = next((known for known in reasons if gist(known) == gist(reason)), reason)
     reasons[key] = reasons.get(key, 0) + count
 
 
+def by_cause(results: list[Result]) -> list[list[Result]]:
+    """Failures in groups that share a cause. Each group's first is the one to show."""
+    groups: list[list[Result]] = []
+    for result in results:
+        said = gist(result.message)
+        alike = (g for g in groups if g[0].cause and g[0].cause in said)
+        if group := next((g for g in alike if g[0].job.backend == result.job.backend), None):
+            group.append(result)
+        else:
+            groups.append([result])
+    return groups
+
+
 @cache
-def _gist(reason: str) -> str:
-    return re.sub(r"\b(int\d|[nf][fp]4)[-\w]*|\d+", "#", reason)
+def gist(text: str) -> str:
+    """``text`` without its schemes, features and numbers."""
+    schemes = r"int\d|[nf][fp]4|i?q\d|e\dm\d|[mn][xv]fp4|fp8"
+    text = re.sub(r"(?<=know the features) of .*", "", text)
+    return re.sub(rf"\b({schemes})[-\w]*|-?\b(nan|inf)\b|-?\d[\d.]*(e[-+]\d+)?", "#", text)

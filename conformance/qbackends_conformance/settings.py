@@ -50,3 +50,26 @@ def kept() -> Iterator[list[str]]:
             if read() != before[name]:
                 changed.append(name)
                 write(before[name])
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Run torch on so many threads. Small layers are quickest, and repeat exactly, on one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def poisoned() -> Iterator[None]:
+    """Make ``torch.empty`` return NaNs, so that a value that is read but never written shows."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -1,10 +1,10 @@
-"""The backend under test, and the layers that it accepts."""
+"""What is under test, the layers that it accepts, and the tally of one check."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import product
-from typing import TypeVar, cast
+from itertools import groupby, product
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -30,22 +30,72 @@ SCHEMES = tuple(dict.fromkeys([*COMMON, *_LINEAR, *_TABLES, *map(Scheme.parse, _
 _STEPS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
-class Failure(Exception):
-    """The backend is wrong. The message says what differed."""
-
-
-class Skip(Exception):
-    """This machine cannot run the check, or the check does not apply."""
+class Failure(AssertionError):
+    """The subject is wrong. The message says what differed."""
 
 
 def require(condition: object, message: str) -> None:
+    __tracebackhide__ = True
     if not condition:
         raise Failure(message)
 
 
-@dataclass
-class Subject:
-    """A backend on a device, and the tally of one check.
+@dataclass(kw_only=True, repr=False)
+class Tally:
+    """What one check has run, and what its subject declined."""
+
+    full: bool = False
+    seed: int = 0
+    heartbeat: Callable[[str, float], None] = lambda case, patience: None
+    current: str = ""
+    cases: int = 0
+    declined: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<at {self.current}>"
+
+    @property
+    def is_slow(self) -> bool:
+        return self.full
+
+    def doing(self, text: str, patience: float = 1) -> None:
+        """Name the work in hand, for a failure to quote. It may take ``patience`` timeouts."""
+        self.current = text
+        self.heartbeat(text, patience * (5 if self.is_slow else 1))
+
+    def case(self, text: str, patience: float = 1) -> None:
+        """Count a case that is about to run the subject."""
+        self.cases += 1
+        self.doing(text, patience)
+
+    def takes(self, refusal: object) -> bool:
+        """Whether the subject's answer is None. Any other must be a reason, which is kept."""
+        if refusal is not None:
+            is_reason = isinstance(refusal, str) and refusal.strip()
+            require(is_reason, f"it answered {refusal!r}, which is neither None nor a reason")
+            tally(self.declined, str(refusal))
+        return refusal is None
+
+
+@dataclass(repr=False)
+class Part(Tally):
+    """A format or a method. ``samples`` are checkpoints that the user has named."""
+
+    part: Any
+    device: torch.device
+    samples: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(self.seed)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device)
+
+
+@dataclass(repr=False)
+class Subject(Tally):
+    """A backend on a device.
 
     Interpreted kernels are some thousand times slower, so for them ``pick`` and ``some`` choose
     less work.
@@ -53,26 +103,12 @@ class Subject:
 
     backend: type[QuantLinear]
     device: torch.device
-    full: bool = False
-    seed: int = 0
-    heartbeat: Callable[[str, float], None] = lambda case, patience: None
     variant: bool = False
     """This is another code path of a backend that has had the whole suite."""
-    current: str = ""
-    cases: int = 0
-    declined: dict[str, int] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
 
-    def doing(self, text: str, patience: float = 1) -> None:
-        """Name the work in hand, for a failure to quote. It may take ``patience`` timeouts."""
-        self.current = text
-        slow = self.full or self.backend.interpreted or self.device.type != "cpu"
-        self.heartbeat(text, patience * (5 if slow else 1))
-
-    def case(self, text: str, patience: float = 1) -> None:
-        """Count a case that is about to run the backend."""
-        self.cases += 1
-        self.doing(text, patience)
+    @property
+    def is_slow(self) -> bool:
+        return self.full or self.backend.interpreted or self.device.type != "cpu"
 
     def pick(self, usual: T, interpreted: T, full: T | None = None) -> T:
         if self.backend.interpreted:
@@ -88,19 +124,22 @@ class Subject:
 
     def accepts(self, spec: LayerSpec) -> bool:
         """Ask the backend, and keep its reason if it declines."""
-        reason = declined(self.backend, spec)
-        if reason is None:
-            return True
-        require(
-            isinstance(reason, str) and reason.strip(),
-            f"decline({spec}) returned {reason!r}, which is neither None nor a reason",
-        )
-        tally(self.declined, reason)
-        return False
+        return self.takes(declined(self.backend, spec))
 
     def formats(self) -> list[LayerSpec]:
-        """A small accepted layer for each scheme and dtype that has one."""
-        return list(_formats(cast(type, self.backend), self.device))
+        """A small accepted layer for each scheme and dtype that has one.
+
+        On a card each may need compiling, so without ``full`` the rarer schemes get one dtype each.
+        """
+        found = list(_formats(cast(type, self.backend), self.device))
+        if self.full or self.device.type == "cpu":
+            return found
+        typed = [list(specs) for _, specs in groupby(found, lambda spec: spec.scheme)]
+        return [
+            spec
+            for turn, specs in enumerate(typed)
+            for spec in (specs if specs[0].scheme in COMMON else [specs[turn % len(specs)]])
+        ]
 
     def near(self, spec: LayerSpec, inputs: int, outputs: int) -> LayerSpec:
         """The accepted layer like ``spec`` that is next above these sizes, or else ``spec``."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from qbackends import LayerSpec, Scheme, tolerance
 from qbackends.nn import float_layers
 
 from .bench import within
-from .subject import Failure, Skip, Subject, require, resized
+from .subject import Failure, Subject, require, resized
 
 FAMILIES = ("llama", "gpt_neox", "glm", "codegen", "gpt2", "qwen2", "t5")
 
@@ -24,7 +25,7 @@ def build(family: str, width: int = 64, layers: int = 2, seed: int = 0) -> Any:
     try:
         import transformers
     except ImportError:
-        raise Skip("it needs transformers: pip install transformers") from None
+        pytest.skip("it needs transformers: pip install transformers")
     sizes: dict[str, Any] = {"hidden_size": width, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": 4, "vocab_size": 4 * width, "initializer_range": width**-0.5}
     sizes |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}

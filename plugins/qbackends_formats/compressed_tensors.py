@@ -131,7 +131,13 @@ def _integers(tensors: Tensors, settings: Settings, in_features: int | None) -> 
         tensors = {**tensors, "weight_scale": tensors["weight_scale"].expand(rows, 1)}
     scales = take_scales(tensors, "weight_scale", rows, None)
     count = scales.shape[1]
-    claims = [claim for claim in claims if _group_count(claim, width) == count] or claims
+    agreeing = [claim for claim in claims if _group_count(claim, width) == count]
+    if claims and not agreeing:
+        settings.note(
+            "The settings give another group size than 'weight_scale' has. It is read as the "
+            "tensors say; if the model answers badly, fetch the checkpoint again."
+        )
+    claims = agreeing or claims
     zeros = g_idx = None
     if "weight_zero_point" in tensors:
         zeros = _zero_points(tensors, bits, rows, count, is_one_grid)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError, Error, describe
 from ..formats import Format, Settings, registry
+from ..formats.own import OwnFormat
 from ..model.request import matches
 from ..trial import is_out_of_memory
 from ..weight import FLOATS, QuantWeight
@@ -75,6 +76,8 @@ class Layer(Mapping[str, Tensor]):
             tensors = {suffix: tensor.to(device) for suffix, tensor in tensors.items()}
         with self._explained():
             weight = self.format.decode(tensors, self.settings, in_features)
+            if not isinstance(self.format, OwnFormat):
+                weight.check_values()
         if in_features not in (None, weight.in_features):
             raise self.error(f"it has {weight.in_features} inputs, and the model {in_features}")
         return weight if device is None else weight.to(device)

@@ -129,6 +129,18 @@ def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torc
     settings = read_json(file)
     if "quantization_config" in settings:
         raise UsageError(f"{path} is already quantized. Start from the float model.")
+    return _from_config(settings, file)
+
+
+def skeleton_of(path: str, hub: Hub) -> nn.Module:
+    """The empty float model of any checkpoint. From the hub, only a GGUF file is fetched whole."""
+    if os.path.exists(os.path.expanduser(path)) or ":" in path:
+        return Source(Checkpoint(path, hub=hub), torch.float32, _CPU).model
+    settings = read_json(file := locate_config(path, hub))
+    return _from_config({k: v for k, v in settings.items() if k != "quantization_config"}, file)[0]
+
+
+def _from_config(settings: dict[str, Any], file: Path) -> tuple[nn.Module, torch.dtype]:
     check_limits(settings, file)
     config = make_config(settings, file)
     stored = config.dtype if config.dtype in FLOATS else torch.float32

@@ -9,6 +9,7 @@ import typer
 
 from .. import __version__
 from ..errors import Error, QuantWarning
+from .bench import bench
 from .chat import chat
 from .conformance import conformance
 from .convert import convert
@@ -21,12 +22,13 @@ from .quantize import quantize
 from .serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, chat, serve, doctor, conformance, quantize, inspect, convert):
+for command in (generate, chat, serve, doctor, conformance, bench, quantize, inspect, convert):
     app.command()(command)
 app.command("eval")(evaluate)
 
 _EXTRAS = {
     "transformers": "transformers",
+    "matplotlib": "plot",
     **dict.fromkeys(["pytest", "hypothesis"], "conformance"),
     **dict.fromkeys(["fastapi", "pydantic", "starlette", "uvicorn"], "serve"),
 }

@@ -1,4 +1,4 @@
-"""The command ``qbackends conformance``, which tests backends against the plugin contract."""
+"""The command ``qbackends conformance``, which tests plugins against their contract."""
 
 import signal
 import sys
@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
+from .printing import write_report
 
 Names = list[str] | None
 
@@ -35,9 +36,14 @@ def conformance(
     markdown: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write Markdown here.")
     ] = None,
+    format: Annotated[Names, typer.Option(help="A checkpoint format to test. Repeatable.")] = None,
+    method: Annotated[Names, typer.Option(help="A method to test. Repeatable.")] = None,
+    sample: Annotated[
+        Names, typer.Option(help="A small checkpoint that a format's own tool wrote. Repeatable.")
+    ] = None,
 ) -> None:
-    """Test backends against the plugin contract. Exits 0 only if they really ran and passed."""
-    if missing := [name for name in ("hypothesis", "psutil") if find_spec(name) is None]:
+    """Test plugins against the plugin contract. Exits 0 only if they really ran and passed."""
+    if missing := [name for name in ("pytest", "hypothesis", "psutil") if find_spec(name) is None]:
         raise UsageError(
             f"The conformance suite needs {' and '.join(missing)}. "
             f"Run: pip install {' '.join(missing)}"
@@ -51,9 +57,10 @@ def conformance(
     writers = ((json, report.as_json), (junit, report.junit), (markdown, report.markdown))
     files = [(path, writer) for path, writer in writers if path is not None]
     for path, _ in files:
-        _write(path, "")  # a bad path is found now, and no stale report outlives a killed run
-    backends, devices, checks = (tuple(names or ()) for names in (backend, device, only))
-    options = Options(backends, devices, checks, full, seed, timeout)
+        write_report(path, "")  # a bad path is found now, and no stale report outlives a killed run
+    lists = (backend, device, only, format, method, sample)
+    backends, devices, checks, *parts = (tuple(names or ()) for names in lists)
+    options = Options(backends, devices, checks, full, seed, timeout, *parts)
     run = Run(options, Survey(), incomplete=True)
     try:
         with ExitStack() as stack:
@@ -61,9 +68,9 @@ def conformance(
                 # SIGTERM then raises, as Ctrl-C does, so that workers end and reports are written.
                 before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
                 stack.callback(signal.signal, signal.SIGTERM, before)
-            supervisor = stack.enter_context(closing(Supervisor(options)))
+            supervisor = Supervisor(options)
             run.survey = supervisor.survey()
-            results = stack.enter_context(closing(supervisor.run_all(run.survey.jobs, jobs)))
+            results = stack.enter_context(closing(supervisor.run(run.survey.jobs, jobs)))
             for _ in track(run.survey.jobs, "Checking", "check"):
                 run.results.append(next(results))
         run.incomplete = False
@@ -71,16 +78,8 @@ def conformance(
         run.results.sort(key=lambda result: run.survey.jobs.index(result.job))
         try:
             for path, writer in files:
-                _write(path, writer(run))
+                write_report(path, writer(run))
         finally:
             report.show(run)
     if not run.passed:
         raise typer.Exit(1)
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write the report {path}: {error}. Give another path.") from None

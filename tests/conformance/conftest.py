@@ -4,12 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from qbackends_conformance.catalog import execute
-from qbackends_conformance.checks import for_backend
-from qbackends_conformance.results import Job
-from qbackends_conformance.subject import Subject
+import checks
 
 PLUGINS = Path(__file__).with_name("plugins")
 sys.path.append(str(PLUGINS))
@@ -17,13 +13,7 @@ sys.path.append(str(PLUGINS))
 
 @pytest.fixture
 def run_check():
-    """Run one check on a class, in this process."""
-
-    def run(backend, name, **options):
-        subject = Subject(backend, torch.device("cpu"), **options)
-        return execute(for_backend(backend)[name], subject, Job(backend.name, "cpu", name, "ran"))
-
-    return run
+    return checks.run_check
 
 
 @pytest.fixture
@@ -41,6 +31,7 @@ def python(tmp_path):
             [sys.executable, *map(str, arguments)],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(path), **variables},
+            input="",
             capture_output=True,
             text=True,
         )

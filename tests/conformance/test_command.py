@@ -74,20 +74,18 @@ import os, signal, threading, time
 from qbackends.cli import main
 from qbackends_conformance.supervisor import Supervisor
 
-run, answered, asked = Supervisor.run, threading.Event(), threading.Event()
+results, answered = Supervisor._results, threading.Event()
 
-def watched(self, job):
-    if job.backend == "hangs":
-        asked.set()
-    result = run(self, job)
-    answered.set()
-    return result
+def watched(self, jobs):
+    for result in results(self, jobs):
+        yield result
+        answered.set()
 
 def stop():
-    answered.wait(), asked.wait(), time.sleep(1)
+    answered.wait(), time.sleep(1)
     signal.pthread_kill(threading.main_thread().ident, int(os.environ["SIGNAL"]))
 
-Supervisor.run = watched
+Supervisor._results = watched
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 threading.Thread(target=stop, daemon=True).start()
 signal.alarm(200)
@@ -119,11 +117,37 @@ def test_unknown_names_fail(python):
         assert text in done.stdout
 
 
-def test_from_pytest(python):
-    suite = ("--pyargs", "qbackends_conformance", "-p", "qbackends_conformance.options")
-    done = python("-m", "pytest", *suite, *backends("right", "declines"), *QUICK, "-rf")
+SUITE = ("-m", "pytest", "--pyargs", "qbackends_conformance", "-p", "qbackends_conformance.options")
+
+
+def test_from_pytest_a_decline_is_no_pass(python):
+    done = python(*SUITE, *backends("right", "declines"), *QUICK, "-rf", "-n0")
     assert "1 failed, 2 passed, 1 skipped" in done.stdout, done.stdout
     assert "test_verdict[declines]" in done.stdout
+
+
+def test_from_pytest_a_crash_and_a_hang_each_fail_one_test(python, tmp_path):
+    subjects = backends("crashes", "hangs", "right")
+    done = python(*SUITE, *subjects, "-k", "mixed_dtypes", "--case-timeout=3", "--junitxml=r.xml")
+    assert "2 failed, 1 passed" in done.stdout, done.stdout
+    assert "planted_installed.py" in done.stderr
+    assert len(ElementTree.parse(tmp_path / "r.xml").findall(".//testcase")) == 3
+
+
+def test_pdb_stops_inside_the_kernel(python):
+    done = python(*SUITE, *backends("slips"), "-k", "one_hot or outliers", "-x", "--pdb")
+    assert "planted_installed.py(" in done.stdout.partition("entering PDB")[2], done.stdout
+
+
+def test_one_cause_is_shown_once_with_the_plugins_traceback(python):
+    checks = ("concurrency/first-call", "shapes/rows", "shapes/ranks-and-strides", "copies/moves")
+    chosen = [*backends("slips"), *(f"--only={name}" for name in checks)]
+    shown = python(*COMMAND, *chosen).stdout
+    assert shown.count("FAILED") == 1 + 3, shown  # one failure, and three rows of the table
+    assert shown.count("return self.product(x.no_such_thing)") == 1
+    assert f"the same cause fails 3 more: {', '.join(checks[1:])}" in shown
+    shown = python(*SUITE, *chosen, "-n0", "-rN").stdout
+    assert shown.count("the same cause as concurrency/first-call of slips") == 3, shown
 
 
 @pytest.mark.parametrize(

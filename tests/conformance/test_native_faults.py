@@ -8,7 +8,7 @@ import pytest
 import torch
 from planted_base import Right
 
-from qbackends_conformance.checks import bounds
+from qbackends_conformance.checks import test_bounds as bounds
 
 KERNEL = """
 void matmul(const float *x, const float *w, float *y, int m, int k, int n) {

@@ -8,7 +8,7 @@ import pytest
 from planted_base import FAULTS, Right, Rounding
 from planted_state import SharedOutlierColumns
 
-from qbackends_conformance.checks import for_backend
+from qbackends_conformance.catalog import checks_of
 
 CASES = [(backend, name) for backend, names in FAULTS.items() for name in names]
 
@@ -28,7 +28,7 @@ class Plain(Rounding):
 
 CONTROLS = [
     pytest.param(name, marks=[pytest.mark.slow] * (name == "shapes/founding"))
-    for name in sorted({name for _, name in CASES} & {*for_backend(Plain)})
+    for name in sorted({name for _, name in CASES} & {*checks_of(Plain)})
 ]
 
 

@@ -35,7 +35,7 @@ def test_the_workflow_runs_every_built_in_backend():
     workflow = yaml.safe_load((ROOT / ".github/workflows/conformance.yml").read_text())
     built_in = distribution("qbackends").entry_points.select(group="qbackends").names
     tested = workflow["jobs"]["conformance"]["strategy"]["matrix"]["backend"]
-    assert set(tested) == {*built_in, "tutorial"}
+    assert set(tested) == {*built_in, "tutorial"} - {"formats", "methods"}
 
 
 def install_as_the_tutorials_workflow_does(**changes):

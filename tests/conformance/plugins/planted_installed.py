@@ -33,6 +33,13 @@ class Hangs(Right):
         threading.Event().wait()
 
 
+class Slips(Right):
+    name = "slips"
+
+    def matmul(self, x):
+        return self.product(x.no_such_thing)
+
+
 class Declines(Right):
     name = "declines"
 
@@ -57,4 +64,14 @@ class Interpreted(Right):
 @qbackends.hookimpl
 def qbackends_quant_linears():
     native = [BorrowsItsInputNatively, LoadsAWholeLastTile]
-    return [Right, ATenthOfAPercentOff, Chatty, Crashes, Hangs, Declines, Interpreted, *native]
+    return [
+        Right,
+        ATenthOfAPercentOff,
+        Chatty,
+        Crashes,
+        Hangs,
+        Slips,
+        Declines,
+        Interpreted,
+        *native,
+    ]

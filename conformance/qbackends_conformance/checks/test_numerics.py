@@ -1,14 +1,12 @@
 """Tolerance: inputs and weights chosen to find a kernel's arithmetic limits."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from qbackends import LayerSpec, QuantWeight, bitpack, samples
+from qbackends import samples
 
-from ..bench import Bench, rescaled, within
+from ..bench import Bench, filled, variations, within
 from ..catalog import check
 from ..subject import DTYPES, Subject, require
 
@@ -25,7 +23,7 @@ def _counts(subject: Subject) -> tuple[int, ...]:
 
 
 @check("tolerance", kernel=True)
-def random_inputs(subject: Subject) -> None:
+def test_random_inputs(subject: Subject) -> None:
     """Normal inputs; inputs that 8 bits hold; rows and blocks of very different sizes."""
     for bench in _benches(subject, 512, 64):
         for count in _counts(subject):
@@ -40,7 +38,7 @@ def random_inputs(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def gain(subject: Subject) -> None:
+def test_gain(subject: Subject) -> None:
     """Rounding errors average out over thousands of results. A wrong factor or a floor does not."""
     for bench in _benches(subject, 128, 256):
         # Room for one constant rounded to the dtype, and for the noise of 8-bit inputs.
@@ -58,7 +56,7 @@ def gain(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def mixed_dtypes(subject: Subject) -> None:
+def test_mixed_dtypes(subject: Subject) -> None:
     """A backend that declares ``mixed_dtypes`` takes each dtype, whichever it was built for."""
     for bench in _benches(subject):
         for dtype in DTYPES if subject.backend.mixed_dtypes else [bench.spec.dtype]:
@@ -66,7 +64,7 @@ def mixed_dtypes(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def one_hot(subject: Subject) -> None:
+def test_one_hot(subject: Subject) -> None:
     """The identity as input gives back each weight singly, so one misread code shows."""
     for bench in _benches(subject, subject.pick(256, 64)):
         spec = bench.spec
@@ -75,7 +73,7 @@ def one_hot(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def outliers(subject: Subject) -> None:
+def test_outliers(subject: Subject) -> None:
     """A few columns far larger than the rest, as in real activations."""
     for bench in _benches(subject):
         for count in _counts(subject):
@@ -87,7 +85,7 @@ def outliers(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def extremes(subject: Subject) -> None:
+def test_extremes(subject: Subject) -> None:
     """Inputs beyond float16's range on both sides, and zeros."""
     for bench in _benches(subject):
         half = bench.spec.dtype == torch.float16
@@ -108,7 +106,7 @@ def extremes(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def not_finite(subject: Subject) -> None:
+def test_not_finite(subject: Subject) -> None:
     """NaN and inf reach the results of their own row, and no other row or later call."""
     for bench in _benches(subject):
         values = bench.weight.dequantize()
@@ -127,24 +125,14 @@ def not_finite(subject: Subject) -> None:
             within(bench.call(x, "the call after a NaN"), exact, bound)
 
 
-def _filled(spec: LayerSpec, codes: Tensor, zero: int) -> QuantWeight:
-    """A weight with these codes, broadcast to [out, in], and one zero point throughout."""
-    weight = samples.random_weight(spec)
-    codes = codes.expand(spec.out_features, spec.in_features).to(spec.device)
-    zeros = None if weight.zeros is None else torch.full_like(weight.zeros, zero)
-    if spec.scheme.codebook == "e4m3":
-        codes = torch.where((codes & 127) == 127, codes - 1, codes)  # the largest that is not NaN
-    return replace(weight, packed=bitpack.pack(codes, spec.scheme.bits), zeros=zeros)
-
-
 @check("tolerance", kernel=True)
-def saturation(subject: Subject) -> None:
+def test_saturation(subject: Subject) -> None:
     """The largest codes times the largest inputs, of each sign: integer sums must not clip."""
     for spec in subject.some(subject.families(subject.pick(2048, 512), 16, dtypes=True), 2):
         top = (1 << spec.scheme.bits) - 1
         codes = torch.arange(spec.out_features).unsqueeze(1) % 2 * top
         for zero in [0] if spec.scheme.symmetric else [0, top]:
-            bench = Bench(subject, spec, _filled(spec, codes, zero))
+            bench = Bench(subject, spec, filled(spec, codes, zero))
             for count in _counts(subject):
                 x = torch.full_like(bench.exact(count), 127 / 1024)
                 x[1::2] *= -1
@@ -154,7 +142,7 @@ def saturation(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def long_sums(subject: Subject) -> None:
+def test_long_sums(subject: Subject) -> None:
     """Thousands of terms of one sign, which a 16-bit running sum loses or overflows on."""
     specs = subject.families(subject.pick(16384, 2048), 16, limit=3, dtypes=True)
     for spec in subject.some(specs, 3):
@@ -162,7 +150,7 @@ def long_sums(subject: Subject) -> None:
         codes = samples.random_weight(spec, subject.seed).codes()
         sign = 1 << scheme.bits - 1
         positive = codes & sign - 1 if scheme.codebook in ("fp4", "e2m1", "e4m3") else codes | sign
-        bench = Bench(subject, spec, _filled(spec, positive, 1))
+        bench = Bench(subject, spec, filled(spec, positive, 1))
         for count in subject.pick((1, 9, 40), (1,)):
             bench.verify(bench.exact(count).abs(), "positive weights and inputs")
         bench.verify(bench.normal(2).abs() * 16, "sums of unscaled codes past 65504", wide=True)
@@ -178,40 +166,10 @@ def long_sums(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def unusual_weights(subject: Subject) -> None:
+def test_unusual_weights(subject: Subject) -> None:
     """Scales of each dtype and sign, zero points at both ends, and rows that are all zero."""
     for plain in _benches(subject):
         for what, weight in subject.some(list(variations(plain.weight, plain.spec).items()), 4):
             bench = Bench(subject, plain.spec, weight)
             for count in _counts(subject):
                 bench.verify(bench.input(count), what)
-
-
-def variations(weight: QuantWeight, spec: LayerSpec) -> dict[str, QuantWeight]:
-    """Legal weights that a quantizer seldom makes, but that checkpoints hold."""
-    scales, scheme = weight.scales, spec.scheme
-    index = torch.arange(scales.numel()).view(scales.shape)
-    holes = (index % 3 != 1) & (torch.arange(len(scales)).unsqueeze(1) % 5 != 0)
-    found = {
-        "float32 scales": rescaled(weight, 1 + (index % 13 + 1) / 4099),
-        "float16 scales": replace(weight, scales=scales.half()),
-        "bfloat16 scales": replace(weight, scales=scales.bfloat16()),
-        "negative scales": replace(weight, scales=scales * (1 - index % 3 // 2 * 2).to(scales)),
-        "scales of 1 to 1000 times": rescaled(weight, 10.0 ** (index % 4 - 1)),
-        "zero scales": replace(weight, scales=scales * holes.to(scales)),
-        "small scales": rescaled(weight, 1.37e-3),
-    }
-    if spec.dtype != torch.float16:
-        found["scales below float16's range"] = rescaled(weight, 1e-9)
-        found["scales above float16's range"] = rescaled(weight, 1e9)
-    if weight.zeros is not None:
-        ends = index % 2 * ((1 << scheme.bits) - 1)
-        found["zero points at both ends"] = replace(weight, zeros=ends.to(weight.zeros))
-    if weight.offsets is not None:
-        found["offsets of both signs, in bfloat16"] = replace(
-            weight, offsets=(weight.offsets * (1 - index % 2 * 2).to(scales)).bfloat16()
-        )
-    if not scheme.codebook:
-        middle = 1 << scheme.bits - 1
-        found["weights that are all zero"] = _filled(spec, torch.tensor(middle), middle)
-    return found

@@ -3,25 +3,18 @@
 import copy
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 
-from ..bench import Bench, within
+from ..bench import Bench, gradient_is_right
 from ..catalog import check
-from ..subject import Skip, Subject, require
+from ..subject import Subject, require
 from ..tiny import models
 
 
-def gradient_is_right(bench: Bench, dx: Tensor | None, dy: Tensor) -> None:
-    require(dx is not None, "the input got no gradient")
-    assert dx is not None
-    dy, values = dy.cpu().double(), bench.weight.dequantize().cpu().double()
-    rounding = max(torch.finfo(dx.dtype).eps, 2.0**-16)
-    within(dx, dy @ values, rounding * (dy.abs() @ values.abs()))
-
-
 @check("training")
-def gradients(subject: Subject) -> None:
+def test_gradients(subject: Subject) -> None:
     """The input's gradient is dy times W, also when the result is edited in place."""
     for spec in subject.some(subject.families(limit=4, dtypes=True), 2):
         bench = Bench(subject, spec)
@@ -37,13 +30,13 @@ def gradients(subject: Subject) -> None:
 
 
 @check("training")
-def lora(subject: Subject) -> None:
+def test_lora(subject: Subject) -> None:
     """Stock PEFT, with gradient checkpointing: the adapters' gradients are the twin's."""
     subject.doing("importing peft", 4)
     try:
         import peft
     except ImportError:
-        raise Skip("it needs peft: pip install peft") from None
+        pytest.skip("it needs peft: pip install peft")
 
     def gradients(model: Any, ids: Tensor) -> Tensor:
         torch.manual_seed(0)

@@ -6,14 +6,13 @@ import torch
 
 from qbackends.nn import slicing
 
-from ..bench import Bench
+from ..bench import Bench, unpacks_to
 from ..catalog import check
 from ..subject import Subject, resized
-from .isolation import unpacks_to
 
 
 @check("sharding")
-def output_slices(subject: Subject) -> None:
+def test_output_slices(subject: Subject) -> None:
     """A weight whose tensors are views: some of the rows of a larger one."""
     for spec in subject.families(192, 32, limit=4):
         bench, count = Bench(subject, spec), spec.out_features
@@ -29,7 +28,7 @@ def output_slices(subject: Subject) -> None:
 
 
 @check("sharding")
-def input_slices(subject: Subject) -> None:
+def test_input_slices(subject: Subject) -> None:
     """Each rank's share of the inputs, where the split may cut groups into smaller ones."""
     for base in subject.families(768, 32, limit=5):
         whole = Bench(subject, base).weight

@@ -12,13 +12,15 @@ from itertools import chain
 from typing import Any
 
 import psutil
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..bench import Bench, raw_bytes, within
-from ..catalog import check, threads
-from ..subject import Skip, Subject, require
+from ..catalog import check
+from ..settings import threads
+from ..subject import Subject, require
 
 HUGE = 2**31
 _ALIGNMENT = 64
@@ -47,7 +49,7 @@ def _fenced(tensor: Tensor, *, writable: bool) -> Tensor:
     protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     access = mmap.PROT_READ | mmap.PROT_WRITE * writable
     if protect(base, len(area), 0) or protect(base + page, length, access):
-        raise Skip(f"memory cannot be protected here ({os.strerror(ctypes.get_errno())})")
+        pytest.skip(f"memory cannot be protected here ({os.strerror(ctypes.get_errno())})")
     return _on(copy, tensor)
 
 
@@ -87,7 +89,7 @@ def _benches(subject: Subject) -> list[Bench]:
 
 
 @check("shapes", kernel=True)
-def stores_in_bounds(subject: Subject) -> None:
+def test_stores_in_bounds(subject: Subject) -> None:
     """Nothing is written past the end of the result, or of scratch."""
     for bench in _benches(subject):
         for count in subject.pick((1, 5, 35, 131), (1, 5)):
@@ -100,10 +102,10 @@ def stores_in_bounds(subject: Subject) -> None:
 
 
 @check("shapes", kernel=True)
-def loads_in_bounds(subject: Subject) -> None:
+def test_loads_in_bounds(subject: Subject) -> None:
     """The input is read-only, and it and the layer's tensors end at a page that is not mapped."""
     if os.name != "posix" or subject.device.type != "cpu" or subject.backend.interpreted:
-        raise Skip("it protects pages, which needs POSIX and a native CPU kernel")
+        pytest.skip("it protects pages, which needs POSIX and a native CPU kernel")
     for bench in _benches(subject):
         tensors = [t for t in chain(bench.kernel.buffers(), bench.kernel.parameters()) if t.numel()]
         originals = [tensor.data for tensor in tensors]  # alive, in case of a cached pointer
@@ -118,14 +120,14 @@ def loads_in_bounds(subject: Subject) -> None:
 
 
 @check("shapes")
-def huge(subject: Subject) -> None:
+def test_huge(subject: Subject) -> None:
     """More than 2**31 values in, then out, where 32-bit offsets wrap: right, or refused."""
     if not subject.full or subject.backend.interpreted:
-        raise Skip("it needs --full, and kernels that are not interpreted")
+        pytest.skip("it needs --full, and kernels that are not interpreted")
     on_cuda = subject.device.type == "cuda"
     free = torch.cuda.mem_get_info(subject.device)[0] if on_cuda else psutil.virtual_memory()[1]
     if free < 16 * HUGE:  # a 16-bit tensor, and a few float32 copies of it
-        raise Skip(f"it needs {16 * HUGE >> 30} GiB of free memory")
+        pytest.skip(f"it needs {16 * HUGE >> 30} GiB of free memory")
     for sizes in ((4096, 16), (64, 4096)):
         for spec in subject.families(*sizes, limit=1, dtypes=True)[-1:]:
             bench, period = Bench(subject, spec), 61

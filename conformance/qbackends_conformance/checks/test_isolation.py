@@ -5,34 +5,15 @@ import random
 import numpy
 import torch
 
-from qbackends import QuantLinear, QuantWeight
-
-from ..bench import Bench, identical, overlaps, same, within
-from ..catalog import check, poisoned, threads
+from ..bench import Bench, identical, overlaps, same, unpacks_to, variations, within
+from ..catalog import check
+from ..settings import poisoned, threads
 from ..subject import Subject, require, resized
-from .numerics import variations
-
-
-def unpacks_to(kernel: QuantLinear, weight: QuantWeight) -> None:
-    """Scales may come back in another dtype, but with the same values."""
-    back = kernel.unpack()
-    require(isinstance(back, QuantWeight), f"unpack returned {type(back).__name__}")
-    described = [(w.scheme, w.in_features, w.out_features, w.device) for w in (back, weight)]
-    require(described[0] == described[1] and back.perm is None, f"unpack returned {back!r}")
-    identical(back.codes(), weight.codes(), "the codes that it was given")
-    identical(back.packed, weight.packed, "the packed words that it was given")
-    identical(back.scales.float(), weight.scales.float(), "the scales that it was given")
-    if back.zeros is not None and weight.zeros is not None:
-        identical(back.zeros, weight.zeros, "the zero points that it was given")
-    for name in weight.tensors().keys() & {"offsets", "multipliers", "offset_multipliers"}:
-        pair = (getattr(each, name) for each in (back, weight))
-        ours, theirs = (t.float() if t.is_floating_point() else t for t in pair)
-        identical(ours, theirs, f"the {name} that it was given")
 
 
 @check("tolerance", kernel=True)
 @poisoned()
-def unpack(subject: Subject) -> None:
+def test_unpack(subject: Subject) -> None:
     """``unpack`` inverts construction exactly, before and after a call."""
     for spec in subject.formats():
         bench = Bench(subject, subject.near(spec, 2 * (spec.scheme.group_size or 64), 32))
@@ -54,7 +35,7 @@ def unpack(subject: Subject) -> None:
 
 @check("tolerance", kernel=True)
 @poisoned()
-def embedding_rows(subject: Subject) -> None:
+def test_embedding_rows(subject: Subject) -> None:
     """``rows`` gives new float32 rows, in the order asked, repeats included."""
     specs = subject.families(256, 304, dtypes=True) + subject.families(100, 37)
     for spec in specs:
@@ -77,7 +58,7 @@ def embedding_rows(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def earlier_results(subject: Subject) -> None:
+def test_earlier_results(subject: Subject) -> None:
     """Results stay as they were through later calls, and are the caller's to write to."""
     for spec in subject.some(subject.families(limit=4, dtypes=True), 2):
         bench = Bench(subject, spec)
@@ -99,7 +80,7 @@ def earlier_results(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def reused_memory(subject: Subject) -> None:
+def test_reused_memory(subject: Subject) -> None:
     """The same tensor with new values, and a new layer like an old one: no cache may answer."""
     for spec in subject.families(limit=4):
         benches = [Bench(subject, spec, seed=seed) for seed in range(2)]
@@ -119,7 +100,7 @@ def reused_memory(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def stale_scratch(subject: Subject) -> None:
+def test_stale_scratch(subject: Subject) -> None:
     """A small, odd call after a larger one full of NaN: padding left from that one would show."""
     for spec in subject.families(100, 37):
         bench, larger = Bench(subject, spec), Bench(subject, subject.near(spec, 384, 64))
@@ -130,7 +111,7 @@ def stale_scratch(subject: Subject) -> None:
 
 
 @check("tolerance", kernel=True)
-def thread_counts(subject: Subject) -> None:
+def test_thread_counts(subject: Subject) -> None:
     """The bits of a result do not depend on ``torch.set_num_threads``."""
     shapes = subject.pick([(1, 512, 1008), (37, 256, 301), (130, 128, 37), (3, 4096, 16)], [])
     for count, k, n in shapes or [(2, 128, 48)]:
@@ -155,7 +136,7 @@ def _torch_products(x: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]
 
 
 @check("tolerance")
-def global_state(subject: Subject) -> None:
+def test_global_state(subject: Subject) -> None:
     """Building and calling a layer leaves the thread's modes and the random generators alone."""
     for spec in subject.families(limit=3, dtypes=True):
         # Checks run on one thread with gradients off, so a plugin that forces those must show too.

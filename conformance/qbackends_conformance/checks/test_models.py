@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from ..bench import identical
-from ..catalog import CHECKS, Check, check
+from ..catalog import check
+from ..interleave import together
 from ..subject import Subject
 from ..tiny import FAMILIES, Tiny, models
-from .serving import together
 
 
 def _serial(tiny: Tiny) -> None:
@@ -19,7 +19,9 @@ def _serial(tiny: Tiny) -> None:
         tiny.judge(ids[:1], tiny.generate(ids[:1]))
 
 
-def architecture(family: str, subject: Subject) -> None:
+@check("models", each=lambda _: [family.replace("_", "-") for family in FAMILIES])
+def test_architecture(subject: Subject, choice: str) -> None:
+    family = choice.replace("-", "_")
     for tiny in models(subject, family, FAMILIES.index(family)):
         _serial(tiny)
         lengths = subject.pick((3, 7, 7, 20), (2, 3))
@@ -33,13 +35,8 @@ def architecture(family: str, subject: Subject) -> None:
             identical(torch.stack(found.logits), torch.stack(wanted.logits), "the serial logits")
 
 
-for _family in FAMILIES:
-    _name = f"models/{_family.replace('_', '-')}"
-    CHECKS[_name] = Check(_name, partial(architecture, _family))
-
-
 @check("models")
-def dtypes(subject: Subject) -> None:
+def test_dtypes(subject: Subject) -> None:
     """A Llama in each other dtype that the backend accepts."""
     bases = subject.families(limit=1, dtypes=True)
     for base in subject.some(bases[::-1][:2], 1):

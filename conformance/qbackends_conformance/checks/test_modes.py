@@ -5,20 +5,20 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
+import pytest
 import torch
 from torch import nn
 
 from qbackends.nn import ops
 
-from ..bench import Bench, identical
+from ..bench import Bench, gradient_is_right, identical
 from ..catalog import check
-from ..subject import Skip, Subject, require
+from ..subject import Subject, require
 from ..tiny import models
-from .training import gradient_is_right
 
 
 @check("modes")
-def autocast(subject: Subject) -> None:
+def test_autocast(subject: Subject) -> None:
     """The result has the dtype that ``nn.Linear`` would give."""
     for spec in subject.families(limit=3):
         bench = Bench(subject, spec)
@@ -32,7 +32,7 @@ def autocast(subject: Subject) -> None:
 
 
 @check("modes")
-def inference_mode(subject: Subject) -> None:
+def test_inference_mode(subject: Subject) -> None:
     """A layer built or first called under ``inference_mode`` works outside it, and the reverse."""
     for spec in subject.families(limit=3):
         bench = Bench(subject, spec)
@@ -62,7 +62,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @check("modes")
-def default_dtype(subject: Subject) -> None:
+def test_default_dtype(subject: Subject) -> None:
     """``from_pretrained`` builds layers while the default dtype is the model's."""
     for spec in subject.families(limit=3):
         bench = Bench(subject, spec)
@@ -75,7 +75,7 @@ def default_dtype(subject: Subject) -> None:
 
 
 @check("compile")
-def fullgraph(subject: Subject) -> None:
+def test_fullgraph(subject: Subject) -> None:
     """One graph serves every length, with the eager results and a gradient."""
     for spec in subject.families(limit=2):
         bench = Bench(subject, spec)
@@ -94,14 +94,14 @@ def fullgraph(subject: Subject) -> None:
 
 
 @check("compile")
-def cuda_graph(subject: Subject) -> None:
+def test_cuda_graph(subject: Subject) -> None:
     """A layer that says it is ``capturable`` is recorded, and replayed on other inputs."""
     if subject.device.type != "cuda":
-        raise Skip("CUDA graphs need a CUDA device")
+        pytest.skip("CUDA graphs need a CUDA device")
     benches = [Bench(subject, spec) for spec in subject.families(1024, 256, limit=3, dtypes=True)]
     capturable = [bench for bench in benches if bench.kernel.capturable]
     if benches and not capturable:
-        raise Skip("it is not capturable, so CUDA graphs leave its layers out")
+        pytest.skip("it is not capturable, so CUDA graphs leave its layers out")
     for bench, count in product(capturable, (1, 9, 40, 300)):
         layer, x = bench.linear(), bench.input(count)
         dy = bench.normal(count, width=bench.spec.out_features)
@@ -124,7 +124,7 @@ def cuda_graph(subject: Subject) -> None:
 
 
 @check("compile")
-def model_graph(subject: Subject) -> None:
+def test_model_graph(subject: Subject) -> None:
     """A model with a tied embedding is traced whole, with the eager logits."""
     for tiny in models(subject, "qwen2", turn=1):
         ids = tiny.ids(1, 5)
@@ -135,7 +135,7 @@ def model_graph(subject: Subject) -> None:
 
 
 @check("compile")
-def export(subject: Subject) -> None:
+def test_export(subject: Subject) -> None:
     """An exported layer gives the eager result at another length."""
     for spec in subject.families(limit=2):
         bench = Bench(subject, spec)

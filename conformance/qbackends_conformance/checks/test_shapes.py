@@ -9,7 +9,8 @@ from hypothesis import strategies
 from qbackends import LayerSpec
 
 from ..bench import Bench, identical, rescaled, within
-from ..catalog import check, poisoned, threads
+from ..catalog import check
+from ..settings import poisoned, threads
 from ..subject import DTYPES, SCHEMES, Subject, require, resized
 
 _EDGES = [size + step for size in (8, 16, 32, 64, 128, 256, 512, 1024) for step in (-1, 0, 1)]
@@ -40,7 +41,7 @@ def _try(subject: Subject, spec: LayerSpec, *counts: int) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def schemes(subject: Subject) -> None:
+def test_schemes(subject: Subject) -> None:
     """Each scheme in each dtype, with whole groups and with a partial last one."""
     formats = subject.formats()
     served = {(spec.scheme, spec.dtype) for spec in formats}
@@ -71,7 +72,7 @@ def _sweep(subject: Subject, inputs: list[int], outputs: list[int]) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def inputs(subject: Subject) -> None:
+def test_inputs(subject: Subject) -> None:
     """Input widths on both sides of every power of two, and the odd ones of real models."""
     _sweep(subject, subject.pick(_SIZES + _LONG, [1, 7, 33, 100, 129, 192, 257]), [])
     for spec in subject.pick(subject.families(_WIDEST, 16, limit=2), []):
@@ -80,7 +81,7 @@ def inputs(subject: Subject) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def outputs(subject: Subject) -> None:
+def test_outputs(subject: Subject) -> None:
     """Output counts likewise, and a head of more than 2**16 outputs."""
     _sweep(subject, [], subject.pick([*_SIZES, 2049, 4096], [1, 7, 33, 65, 100, 129]))
     for spec in subject.pick(subject.families(64, 2**16 + 257, limit=2), []):
@@ -89,7 +90,7 @@ def outputs(subject: Subject) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def rows(subject: Subject) -> None:
+def test_rows(subject: Subject) -> None:
     """Every small batch, and large ones: kernels change their method with the row count."""
     specs = subject.families(128, 32, limit=2, dtypes=True) + subject.families(128, 32)
     specs += subject.pick(subject.families(100, 37, limit=3), [])
@@ -110,7 +111,7 @@ def rows(subject: Subject) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def prompts(subject: Subject) -> None:
+def test_prompts(subject: Subject) -> None:
     """All three sizes large at once, so that a kernel goes round each of its blocking loops."""
     for spec in subject.families(
         *subject.pick((1152, 1040), (320, 80)), limit=3 - 2 * subject.variant
@@ -124,7 +125,7 @@ def prompts(subject: Subject) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def alignment(subject: Subject) -> None:
+def test_alignment(subject: Subject) -> None:
     """A contiguous input need not start on a vector boundary."""
     for spec in subject.families(limit=3, dtypes=True):
         bench = Bench(subject, spec)
@@ -134,7 +135,7 @@ def alignment(subject: Subject) -> None:
 
 
 @check("shapes")
-def ranks_and_strides(subject: Subject) -> None:
+def test_ranks_and_strides(subject: Subject) -> None:
     """The whole ``Linear``, with a bias: any rank, sliced, transposed, expanded and empty input."""
     for spec in subject.some(subject.families(limit=3, dtypes=True), 2):
         bench = Bench(subject, spec)
@@ -168,7 +169,7 @@ def ranks_and_strides(subject: Subject) -> None:
 
 
 @check("shapes")
-def weight_layouts(subject: Subject) -> None:
+def test_weight_layouts(subject: Subject) -> None:
     """The whole ``Linear`` on strided weight tensors, and on shuffled columns (act-order)."""
     for spec in subject.families(256, 32, limit=3):
         bench = Bench(subject, spec)
@@ -189,7 +190,7 @@ def weight_layouts(subject: Subject) -> None:
 
 @check("shapes", kernel=True)
 @poisoned()
-def generated(subject: Subject) -> None:
+def test_generated(subject: Subject) -> None:
     """Layers drawn by hypothesis, with the sizes and the group odd at once. A failure is shrunk."""
     formats = subject.families(dtypes=True)
     if not formats:
@@ -228,7 +229,7 @@ def generated(subject: Subject) -> None:
 
 
 @check("shapes")
-def founding(subject: Subject) -> None:
+def test_founding(subject: Subject) -> None:
     """The layers of the founding reports: each size whole in turn, or with --full both at once."""
     bases = subject.families(128, 32)[: subject.pick(2, 1)]
     for turn, base in enumerate(bases):

@@ -10,20 +10,12 @@ from torch import Tensor
 
 from qbackends import QuantLinear, QuantWeight
 
-from ..bench import Bench, copied, identical, same
+from ..bench import Bench, copied, identical, on, same, with_outliers
 from ..catalog import check
 from ..interleave import Interleaver
 from ..subject import Failure, Subject
 
 Call = Callable[[], Tensor]
-
-
-def with_outliers(bench: Bench, rows: int, columns: int, seed: int) -> Tensor:
-    """Normal input with so many outlier columns, which differ from seed to seed."""
-    x = bench.normal(rows, seed)
-    x[:, bench.normal(1, seed)[0].float().argsort()[:columns]] *= 8
-    x[0, bench.normal(1, seed)[0].float().argsort()[:columns]] = 20
-    return x
 
 
 def _race(
@@ -43,12 +35,6 @@ def _race(
             identical(result, wanted, f"the {order} call's serial result")
         if not subject.backend.interpreted:
             identical(calls[0](), serial[0], "the serial result, in a call after both had ended")
-
-
-def on(kernel: Callable[[], QuantLinear], a: Tensor, b: Tensor) -> tuple[Call, Call]:
-    """Two calls on one kernel. They share an input only if ``a`` is ``b``."""
-    matmul, first = kernel().matmul, a.clone()
-    return partial(matmul, first), partial(matmul, first if a is b else b.clone())
 
 
 def _scenarios(subject: Subject, bench: Bench, every: bool) -> dict[str, tuple[Tensor, Tensor]]:
@@ -75,7 +61,7 @@ def regimes(subject: Subject) -> Iterator[tuple[Bench, int, int]]:
 
 
 @check("concurrency", kernel=True)
-def interleaved_warm(subject: Subject) -> None:
+def test_interleaved_warm(subject: Subject) -> None:
     """Two calls on a layer that has been called before."""
     runner = Interleaver(subject.backend)
     usual = subject.families(limit=1 if subject.variant else 2)
@@ -89,7 +75,7 @@ def interleaved_warm(subject: Subject) -> None:
 
 
 @check("concurrency")
-def interleaved_paths(subject: Subject) -> None:
+def test_interleaved_paths(subject: Subject) -> None:
     """Each scheme, dtype and batch that reaches new code is raced, on one layer and on two."""
     runner = Interleaver(subject.backend)
     seen: set[tuple[object, int]] = set()
@@ -112,7 +98,7 @@ def _fixed(first: Call, second: Call) -> Callable[[], tuple[Call, Call]]:
 
 
 @check("concurrency")
-def interleaved_cold(subject: Subject) -> None:
+def test_interleaved_cold(subject: Subject) -> None:
     """The first two calls on a new layer."""
     runner = Interleaver(subject.backend)
     for turn, spec in enumerate(subject.some(subject.families(limit=3), 1)):
@@ -122,7 +108,7 @@ def interleaved_cold(subject: Subject) -> None:
 
 
 @check("concurrency")
-def interleaved_layers(subject: Subject) -> None:
+def test_interleaved_layers(subject: Subject) -> None:
     """Construction, ``rows``, ``unpack`` during a call, and the whole ``Linear``."""
     runner = Interleaver(subject.backend)
     for spec in subject.some(subject.families(limit=2), 1):
@@ -148,7 +134,7 @@ def _built(bench: Bench, x: Tensor) -> Tensor:
 
 
 @check("concurrency", kernel=True)
-def layer_untouched(subject: Subject) -> None:
+def test_layer_untouched(subject: Subject) -> None:
     """``matmul`` writes nothing to its layer. This finds races in native code without luck."""
     for bench, count, columns in regimes(subject):
         x, before = with_outliers(bench, count, columns, count), _state(bench.kernel)

@@ -5,45 +5,26 @@ import ctypes
 import gc
 import itertools
 import sys
-import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeVar
 
 import psutil
+import pytest
 import torch
 from torch import Tensor
 
-from ..bench import Bench, identical, within
-from ..catalog import check, threads
-from ..interleave import started, traced
-from ..subject import Skip, Subject, require
-from .races import with_outliers
+from ..bench import Bench, identical, with_outliers, within
+from ..catalog import check
+from ..interleave import started, together, traced
+from ..settings import threads
+from ..subject import Subject, require
 
-T = TypeVar("T")
 _SLACK = 8 << 20
 """Bytes by which a soak's memory may grow: allocators round up, and keep some in hand."""
-
-
-def together(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """Start every call at the same moment, each on its own thread, with frequent switches."""
-    gate, interval = threading.Barrier(len(calls)), sys.getswitchinterval()
-
-    def work(call: Callable[[], T]) -> T:
-        gate.wait()
-        return call()
-
-    sys.setswitchinterval(1e-5)
-    try:
-        futures = [started(partial(work, call)) for call in calls]
-        for future in futures:
-            future.exception()
-        return [future.result() for future in futures]
-    finally:
-        sys.setswitchinterval(interval)
 
 
 def _hammer(
@@ -62,7 +43,7 @@ def _hammer(
 
 
 @check("concurrency", kernel=True)
-def real_threads(subject: Subject) -> None:
+def test_real_threads(subject: Subject) -> None:
     """Threads at once on two cold layers, so that calls overlap inside native code."""
     rounds = [([1] * 6, 1, 12), ([5, 5, 9, 1, 70, 70], 1, 4), ([300] * 3, 1, 2), ([33] * 4, 2, 2)]
     sizes = subject.pick((512, 256), (128, 48))
@@ -85,7 +66,7 @@ def real_threads(subject: Subject) -> None:
 
 
 @check("concurrency")
-def event_loop(subject: Subject) -> None:
+def test_event_loop(subject: Subject) -> None:
     """The whole ``Linear`` under ``asyncio.to_thread``, as a web server calls it."""
     for spec in subject.families(limit=2):
         bench = Bench(subject, spec)
@@ -100,14 +81,17 @@ def event_loop(subject: Subject) -> None:
 
 
 async def _serve(layer: Callable[[Tensor], Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    count = torch.get_num_threads()
+    pool = ThreadPoolExecutor(initializer=torch.set_num_threads, initargs=(count,))
+    asyncio.get_running_loop().set_default_executor(pool)
     return await asyncio.gather(*(asyncio.to_thread(layer, x) for x in inputs))
 
 
 @check("concurrency")
-def side_streams(subject: Subject) -> None:
+def test_side_streams(subject: Subject) -> None:
     """On a busy side stream, a kernel that launches on another stream reads its input too soon."""
     if subject.device.type != "cuda":
-        raise Skip("streams need a CUDA device")
+        pytest.skip("streams need a CUDA device")
     for spec in subject.families(1024, 1024, limit=3, dtypes=True):
         bench = Bench(subject, spec)
         for count in (1, 9, 300):
@@ -132,7 +116,7 @@ def _on_a_stream(bench: Bench, x: Tensor) -> Tensor:
 
 
 @check("concurrency")
-def soak(subject: Subject) -> None:
+def test_soak(subject: Subject) -> None:
     """Thousands of lengths and calls on one layer: every result is right, and memory is flat."""
     for turn, spec in enumerate(subject.some(subject.families(64, 16, limit=3), 1)):
         bench = Bench(subject, spec)
@@ -161,7 +145,7 @@ def soak(subject: Subject) -> None:
 
 
 @check("concurrency")
-def layers_freed(subject: Subject) -> None:
+def test_layers_freed(subject: Subject) -> None:
     """A layer that is dropped gives its memory back."""
     for spec in subject.families(*subject.pick((1024, 1024), (128, 48)))[:1]:
         bench = Bench(subject, spec)

@@ -11,8 +11,9 @@ from qbackends import QuantLinear, registry
 from qbackends.decode import Part
 
 from ..bench import identical
-from ..catalog import Check, threads
+from ..catalog import check
 from ..decoders import Builder, Stepper, accepted, decoder_of
+from ..settings import threads
 from ..subject import Subject, require
 
 _EVERY_NORM = ("query_norm", "key_norm", "after_attention", "after_mlp")
@@ -47,14 +48,9 @@ EXACT, ROUNDED = 0.006, 0.1
 """The relative error of a row: with a 16-bit cache alone, and with inputs rounded as well."""
 
 
-def checks(backend: type[QuantLinear]) -> dict[str, Check]:
+def _has_decoder(backend: type[QuantLinear]) -> bool:
     decoder = registry.discover().decoders.get(backend.name)
-    if decoder is None or not decoder.automatic:
-        return {}
-    bodies = {"features": _features, "schemes": _schemes, "same-bits": _same_bits}
-    bodies |= {"cache": _cache, "range": _range}
-    found = [Check(f"generation/decoder-{name}", body, True) for name, body in bodies.items()]
-    return {check.name: check for check in found}
+    return decoder is not None and decoder.automatic
 
 
 def _models(subject: Subject, *names: str, **sizes: Any) -> Iterator[tuple[Stepper, Builder]]:
@@ -87,13 +83,15 @@ def _agrees(ours: Stepper, builder: Builder, sizes: tuple[int, ...]) -> None:
         _close(held, theirs, builder, f"the keys and values of block {block}")
 
 
-def _features(subject: Subject) -> None:
+@check("generation", when=_has_decoder)
+def test_decoder_features(subject: Subject) -> None:
     """Every field of a spec has its meaning, in a prompt and in single steps, past 128 tokens."""
     for ours, builder in _models(subject, *FEATURES):
         _agrees(ours, builder, (137, 1, 3))
 
 
-def _schemes(subject: Subject) -> None:
+@check("generation", when=_has_decoder)
+def test_decoder_schemes(subject: Subject) -> None:
     """Each kind of scheme and each dtype, with and without biases and act-order."""
     for turn, base in enumerate(subject.families(dtypes=True)):
         if found := accepted(subject, base, False, extras=bool(turn % 2)):
@@ -101,7 +99,8 @@ def _schemes(subject: Subject) -> None:
             _agrees(*found, (9, 1))
 
 
-def _same_bits(subject: Subject) -> None:
+@check("generation", when=_has_decoder)
+def test_decoder_same_bits(subject: Subject) -> None:
     """A row's result is the same in any chunks, in any batch and on any number of threads."""
     for name in ("a plain model", "windows", "experts"):
         options = FEATURES[name] | {"hidden": 256, "inner": 128 if name == "experts" else 1152}
@@ -124,7 +123,8 @@ def _same_bits(subject: Subject) -> None:
             identical(together, alone, "each run alone")
 
 
-def _cache(subject: Subject) -> None:
+@check("generation", when=_has_decoder)
+def test_decoder_cache(subject: Subject) -> None:
     """A cache never changes, and can be cropped, continued twice, read and built again."""
     for ours, builder in _models(subject, "a plain model", "windows"):
         x, other = builder.normal(270, 64), builder.normal(3, 64)
@@ -144,7 +144,8 @@ def _cache(subject: Subject) -> None:
         identical(found, wanted[268:], "it is from the cache that these keys were read from")
 
 
-def _range(subject: Subject) -> None:
+@check("generation", when=_has_decoder)
+def test_decoder_range(subject: Subject) -> None:
     """Keys and values outside float16's range are kept, and NaN stays in its own sequence."""
     for ours, builder in _models(subject, "a plain model"):
         x = builder.normal(20, 64)

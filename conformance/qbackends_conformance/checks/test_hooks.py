@@ -11,32 +11,20 @@ from torch import Tensor
 from qbackends import QuantLinear
 from qbackends.interface import declined
 
-from ..bench import Bench, identical, overlaps, within
-from ..catalog import Check
+from ..bench import Bench, gradient_is_right, identical, overlaps, within
+from ..catalog import check
+from ..interleave import together
 from ..subject import DTYPES, Failure, Subject, require
-from .serving import together
-from .training import gradient_is_right
 
 _WIDTHS = (2, 6, 30, 64, 80, 128, 130, 576, 1026, 5120)
 
 
-def checks(backend: type[QuantLinear]) -> dict[str, Check]:
-    bodies = {
-        "shortcut": _shortcut,
-        "input_gradient": _input_gradient,
-        "rms_norm": _rms_norm,
-        "rotate": _rotate,
-        "fused_matmuls": _fused_matmuls,
-    }
-    found = [
-        Check(f"tolerance/{name.replace('_', '-')}", body)
-        for name, body in bodies.items()
-        if getattr(backend, name) is not getattr(QuantLinear, name)
-    ]
-    return {check.name: check for check in found}
+def _overrides(name: str) -> Callable[[type[QuantLinear]], bool]:
+    return lambda backend: getattr(backend, name) is not getattr(QuantLinear, name)
 
 
-def _shortcut(subject: Subject) -> None:
+@check("tolerance", when=_overrides("shortcut"))
+def test_shortcut(subject: Subject) -> None:
     """It gives ``matmul``'s bits or passes, and never answers a bad input."""
     specs = subject.families(limit=3, dtypes=True) + subject.families(100, 37, limit=3)
     for spec in subject.some(specs, 2):
@@ -57,7 +45,8 @@ def _shortcut(subject: Subject) -> None:
             require(y is None, "it answered a bad input")
 
 
-def _input_gradient(subject: Subject) -> None:
+@check("tolerance", when=_overrides("input_gradient"))
+def test_input_gradient(subject: Subject) -> None:
     """It gives dy times W as new memory, or passes, at odd sizes and for each dtype it takes."""
     specs = subject.families(dtypes=True) + subject.families(333, 37) + subject.families(1, 1)
     for turn, spec in enumerate(subject.some(specs, 3)):
@@ -78,7 +67,8 @@ def _input_gradient(subject: Subject) -> None:
                 identical(dy[:0] if result is None else result, kept, "the serial result")
 
 
-def _fused_matmuls(subject: Subject) -> None:
+@check("tolerance", when=_overrides("fused_matmuls"))
+def test_fused_matmuls(subject: Subject) -> None:
     """It gives the bits of its separate steps or passes, and never answers a bad input."""
     specs = subject.families(limit=3, dtypes=True) + subject.families(100, 37, limit=3)
     for spec in subject.some(specs, 2):
@@ -157,7 +147,8 @@ def _step(subject: Subject, call: Callable[..., Tensor | None], x: Tensor, wante
             identical(result, kept, "the serial result")
 
 
-def _rms_norm(subject: Subject) -> None:
+@check("tolerance", when=_overrides("rms_norm"))
+def test_rms_norm(subject: Subject) -> None:
     for dtype in DTYPES if subject.formats() else ():
         for width in subject.some(_WIDTHS, 2):
             x, weight = _normal(subject, dtype, 3, 5, width), _normal(subject, dtype, width)
@@ -169,7 +160,8 @@ def _rms_norm(subject: Subject) -> None:
                 )
 
 
-def _rotate(subject: Subject) -> None:
+@check("tolerance", when=_overrides("rotate"))
+def test_rotate(subject: Subject) -> None:
     for dtype in DTYPES if subject.formats() else ():
         for width in subject.some(_WIDTHS[:7], 2):
             x = _normal(subject, dtype, 2, 5, 3, 2 * width)[..., width:].transpose(1, 2)

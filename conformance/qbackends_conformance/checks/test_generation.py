@@ -8,7 +8,7 @@ from ..tiny import models
 
 
 @check("generation")
-def padded_batch(subject: Subject) -> None:
+def test_padded_batch(subject: Subject) -> None:
     """Each row of a left-padded batch is what its prompt gives alone."""
     for tiny in models(subject):
         ids = tiny.ids(3, 7)
@@ -18,7 +18,7 @@ def padded_batch(subject: Subject) -> None:
 
 
 @check("generation")
-def beams(subject: Subject) -> None:
+def test_beams(subject: Subject) -> None:
     """The score of each beam is the log-probability that the twin gives it."""
     for tiny in models(subject, turn=1):
         ids = tiny.ids(1, 5)
@@ -32,7 +32,7 @@ def beams(subject: Subject) -> None:
 
 
 @check("generation")
-def sampling(subject: Subject) -> None:
+def test_sampling(subject: Subject) -> None:
     """Sampled tokens come from the twin's distribution."""
     for tiny in models(subject, turn=2):
         ids = tiny.ids(2, 4)
@@ -42,7 +42,7 @@ def sampling(subject: Subject) -> None:
 
 
 @check("generation")
-def static_cache(subject: Subject) -> None:
+def test_static_cache(subject: Subject) -> None:
     """A preallocated cache, which keeps the results of earlier calls."""
     for tiny in models(subject, turn=1):
         ids = tiny.ids(1, 5)
@@ -51,7 +51,7 @@ def static_cache(subject: Subject) -> None:
 
 
 @check("generation")
-def assisted(subject: Subject) -> None:
+def test_assisted(subject: Subject) -> None:
     """Two models take turns, and the main one checks several drafted tokens in a call."""
     for tiny in models(subject):
         ids, assistant = tiny.ids(1, 5), tiny.quantized()

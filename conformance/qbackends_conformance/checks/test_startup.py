@@ -8,22 +8,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from qbackends.errors import describe
+import pytest
 
-from ..bench import Bench, identical
+from ..bench import Bench, identical, on, with_outliers
 from ..catalog import check
 from ..interleave import Interleaver, Point
-from ..subject import Failure, Skip, Subject
-from .races import on, with_outliers
+from ..outcome import explain
+from ..subject import Failure, Subject
 
 _Place = tuple[str, int]
 
 
 @check("concurrency")
-def first_call(subject: Subject) -> None:
+def test_first_call(subject: Subject) -> None:
     """Pause in the code that only a first call runs. Each point gets a fork, which is cold."""
     if sys.platform != "linux" or subject.device.type != "cpu" or subject.backend.interpreted:
-        raise Skip("it forks, which needs Linux and a native CPU kernel")
+        pytest.skip("it forks, which needs Linux and a native CPU kernel")
     specs = subject.families(limit=3) + subject.families(limit=1, dtypes=True)[1:]
     seen: set[_Place] = set()
     for turn, spec in enumerate(specs):
@@ -33,7 +33,7 @@ def first_call(subject: Subject) -> None:
             subject.case(what)
             places = _forked(partial(_set_up, bench, count))
             if places is None:
-                raise Skip("the backend does not run in a forked process")
+                pytest.skip("the backend does not run in a forked process")
             fresh = [place for place in map(tuple, places) if place not in seen]
             seen.update(fresh)
             for place in fresh[: subject.pick(40, 0, 400)]:
@@ -52,7 +52,7 @@ def _forked(work: Callable[[], Any]) -> Any:
             try:
                 answer = {"value": work()}
             except Exception as error:
-                answer = {"error": str(error) if isinstance(error, Failure) else describe(error)}
+                answer = {"error": explain(error)}
             with os.fdopen(writer, "w") as pipe:
                 json.dump(answer, pipe)
         finally:

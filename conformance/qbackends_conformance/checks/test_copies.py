@@ -10,17 +10,17 @@ from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 
 from qbackends import registry
 from qbackends.errors import describe
 
-from ..bench import Bench, identical, raw_bytes
+from ..bench import Bench, identical, raw_bytes, unpacks_to
 from ..catalog import check
-from ..subject import DTYPES, Failure, Skip, Subject, require
+from ..subject import DTYPES, Failure, Subject, require
 from ..tiny import models
-from .isolation import unpacks_to
 
 
 def _installed(subject: Subject) -> bool:
@@ -42,7 +42,7 @@ def _reloaded(other: Bench, layer: Any) -> Any:
 
 
 @check("copies")
-def copied_layers(subject: Subject) -> None:
+def test_copied_layers(subject: Subject) -> None:
     """deepcopy, pickle, ``torch.save`` and ``state_dict`` give a layer with the same results."""
     for spec in subject.some(subject.families(limit=3), 1):
         bench = Bench(subject, spec)
@@ -61,7 +61,7 @@ def copied_layers(subject: Subject) -> None:
 
 
 @check("copies")
-def moves(subject: Subject) -> None:
+def test_moves(subject: Subject) -> None:
     """``to`` another dtype and back loses nothing."""
     for spec in subject.some(subject.families(limit=3), 1):
         bench = Bench(subject, spec)
@@ -75,7 +75,7 @@ def moves(subject: Subject) -> None:
 
 
 @check("copies", kernel=True)
-def moved_memory(subject: Subject) -> None:
+def test_moved_memory(subject: Subject) -> None:
     """A kernel's tensors move, as ``share_memory`` moves them, and their old place is wiped."""
     for spec in subject.families(limit=4):
         bench = Bench(subject, spec)
@@ -92,10 +92,10 @@ def moved_memory(subject: Subject) -> None:
 
 
 @check("copies")
-def spawned_worker(subject: Subject) -> None:
+def test_spawned_worker(subject: Subject) -> None:
     """After ``share_memory``, this process and a spawned one get the same results as before."""
     if not _installed(subject):
-        raise Skip("a spawned process can find only an installed backend")
+        pytest.skip("a spawned process can find only an installed backend")
     work, wanted = [], []
     for spec in subject.families(limit=3):
         bench = Bench(subject, spec)
@@ -132,13 +132,13 @@ def _answer(work: list[tuple[Any, Tensor]], writer: Connection) -> None:
 
 
 @check("offload")
-def accelerate(subject: Subject) -> None:
+def test_accelerate(subject: Subject) -> None:
     """A model whose layers accelerate keeps on disk, and packs anew for each call."""
     subject.doing("importing accelerate", 4)
     try:
         from accelerate import dispatch_model
     except ImportError:
-        raise Skip("it needs accelerate: pip install accelerate") from None
+        pytest.skip("it needs accelerate: pip install accelerate")
     for tiny in models(subject, turn=1):
         ids, device = tiny.ids(1, 5), str(subject.device)
         subject.case(f"{tiny.name}, offloaded to disk", 2)

@@ -1,0 +1,1 @@
+"""``qbackends bench``: ``cases`` builds the layers, ``measure`` times them, and ``show`` prints."""
