@@ -85,8 +85,9 @@ def test_a_bad_option_is_refused_before_any_work(tmp_path, arguments, message):
 
 def test_the_same_cases_run_under_pytest_benchmark(tmp_path):
     suite = ("--pyargs", "qbackends_conformance.benchmarks", "-p", "qbackends_conformance.options")
-    chosen = ("--backend", "cpu", "-k", "int4 and not rows and not row-float")
+    chosen = ("--backend", "cpu", "-k", "int4 and not rows")
     done = run_python("-m", "pytest", *suite, *chosen, f"--benchmark-json={tmp_path}/b.json")
     assert done.returncode == 0, done.stdout
-    (entry,) = json.loads((tmp_path / "b.json").read_text())["benchmarks"]
-    assert entry["group"] == "int4-g128, 4096->4096, float32 on cpu, 1 row"
+    entries = json.loads((tmp_path / "b.json").read_text())["benchmarks"]
+    assert {entry["params"]["contender"] for entry in entries} == {"float", "cpu"}
+    assert {entry["group"] for entry in entries} == {"int4-g128, 4096->4096, float32 on cpu, 1 row"}

@@ -59,7 +59,7 @@ def test_a_file_of_its_own_is_written_back_unchanged(tmp_path):
     first, second = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("hqq", "again"))
     assert first.keys() == second.keys()
     assert all(
-        torch.equal(first[k], second[k]) for k in first if k.endswith(("W_q", "scale", "zero"))
+        torch.equal(first[k], second[k]) for k in first if k.endswith((".W_q", ".scale", ".zero"))
     )
 
 
@@ -69,7 +69,9 @@ def test_hqq_opens_the_layers_that_we_write(tmp_path, scheme):
     qbackends.save(model, tmp_path, "hqq")
     stored = load_file(tmp_path / "model.safetensors")
     state = {k.removeprefix(f"{NAME}."): t for k, t in stored.items() if k.startswith(NAME)}
-    layer = HQQLinear(None, None, state["scale"].dtype, device="cpu", initialize=False)
+    layer = HQQLinear(
+        None, None, compute_dtype=state["scale"].dtype, device="cpu", initialize=False
+    )
     layer.load_state_dict(state)
     wanted = model.get_submodule(NAME).dequantize().to(layer.meta["scale"].dtype)
     assert torch.equal(layer.dequantize(), wanted)

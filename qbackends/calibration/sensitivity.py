@@ -29,6 +29,8 @@ from .data.batches import Batch
 
 _BLOCK = 128
 """GPTQ's gain is estimated among this many inputs at a time. Whole Hessians would not all fit."""
+_INPUT_BLOCK = 32
+"""Below 8 bits, CPU kernels round their inputs to 8 bits, with a scale for this many values."""
 
 
 class _Sums:
@@ -39,6 +41,7 @@ class _Sums:
         self.rows: Any = 0
         self.columns: Any = 0
         self.grams: Any = 0
+        self.rounding: Any = 0
 
     def add_layer(self, x: Tensor, grad: Tensor) -> None:
         x = x.reshape(-1, x.shape[-1]).to(grad.device, torch.float32)
@@ -57,6 +60,14 @@ class _Sums:
         if self.for_gptq:
             parts = torch.unflatten(pad(weighted, (0, -x.shape[1] % _BLOCK)), 1, (-1, _BLOCK))
             self.grams += (parts.permute(1, 2, 0) @ parts.transpose(0, 1)).cpu()
+
+    def add_input(self, x: Tensor, grad: Tensor) -> None:
+        """``grad`` is the input's own gradient, through this layer alone."""
+        x, grad = (t.reshape(-1, t.shape[-1]).to(grad.device, torch.float32) for t in (x, grad))
+        parts = torch.unflatten(pad(x, (0, -x.shape[1] % _INPUT_BLOCK)), 1, (-1, _INPUT_BLOCK))
+        steps = parts.abs().amax(2, keepdim=True) / 127
+        errors = ((parts / steps).nan_to_num_(0).round_() * steps - parts).flatten(1)
+        self.rounding += (errors[:, : x.shape[1]] * grad).sum(1).square().sum().cpu()
 
     def add_table(self, table: nn.Module, gain: Tensor, ids: Tensor, grad: Tensor) -> None:
         squares = (grad.reshape(-1, grad.shape[-1]).float() * gain).square().cpu()
@@ -78,11 +89,11 @@ class _Sums:
         if isinstance(self.grams, Tensor):
             factored = [hessian.factor(gram, self.tokens) for gram in self.grams]
             columns = torch.cat([hessian.costs(h) * h.unit for h in factored])[: len(columns)]
-        return Sensitivity(self.rows.double() / self.rows.sum(), columns)
+        return Sensitivity(self.rows.double() / self.rows.sum(), columns, float(self.rounding))
 
 
 class _Tap(torch.autograd.Function):
-    """Passes a module's output on, and shows ``record`` its input and that output's gradient."""
+    """Passes ``y`` on, and shows ``record`` a module's input ``x`` with the gradient of ``y``."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, anchor: Tensor, record: Any) -> Tensor:
@@ -114,6 +125,9 @@ def measure(
 
     def call_layer(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         x: Any = blocks.first_tensor((args, kwargs))
+        own = _Tap.apply(x, x.detach(), anchor, sums[layer].add_input)  # type: ignore[no-untyped-call]
+        args = tuple(own if value is x else value for value in args)
+        kwargs = {name: own if value is x else value for name, value in kwargs.items()}
         return _Tap.apply(forward(*args, **kwargs), x.detach(), anchor, sums[layer].add_layer)  # type: ignore[no-untyped-call]
 
     def call_table(table: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,11 +21,13 @@ _LEAST_SAMPLED_ROWS = 16
 class Sensitivity:
     """How an error E [out, in] in a weight adds to the loss: by Σ rows[n] columns[j] E[n, j]².
 
-    ``rows`` sums to 1.
+    ``rows`` sums to 1. ``rounding`` is the loss from rounding the layer's inputs to 8 bits, as
+    CPU kernels do for weights of fewer. It counts where a few inputs are huge, as in GPT-2's head.
     """
 
     rows: Tensor
     columns: Tensor
+    rounding: float = 0
 
     def losses(self, weight: Tensor, schemes: Sequence[Scheme], costs: Tensor) -> Tensor:
         """The loss from rounding ``weight`` in each scheme, on grids that suit ``costs`` [in].
@@ -40,7 +42,10 @@ class Sensitivity:
         factors = (repeats * shares[-1] / (count * sizes[rows])).nan_to_num(0)
         sample = weight[rows.to(weight.device)].cpu().float()
         errors = (rtn.quantize(sample, scheme, costs).dequantize() - sample for scheme in schemes)
-        return torch.stack([factors @ e.double().square() @ self.columns.double() for e in errors])
+        losses = torch.stack(
+            [factors @ e.double().square() @ self.columns.double() for e in errors]
+        )
+        return losses + losses.new_tensor([self.rounding * (s.bits < 8) for s in schemes])
 
 
 class Option(NamedTuple):

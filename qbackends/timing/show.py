@@ -50,7 +50,7 @@ def plot(timings: Sequence[Timing], path: Path) -> None:
     lines = -(-len(specs) // columns)
     figure = Figure((5 * columns, 3.6 * lines), layout="constrained")
     for place, spec in enumerate(specs, 1):
-        axes = figure.add_subplot(lines, columns, place, xscale="log", yscale="log")
+        axes = figure.add_subplot(lines, columns, place, xscale="log")
         timed = [each for each in timings if each.case.spec == spec and each.speedup]
         for colour, name in enumerate(names):
             if points := sorted((t.case.rows, t.speedup) for t in timed if t.contender == name):
@@ -60,6 +60,6 @@ def plot(timings: Sequence[Timing], path: Path) -> None:
         axes.set(title=str(spec), xlabel="rows", ylabel="times as fast as float")
         axes.set_xticks(rows, map(str, rows))
         axes.set_xticks([], minor=True)
-        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylim(bottom=0)
         axes.legend()
     figure.savefig(path)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import qbackends
 from qbackends import Scheme
 from qbackends.calibration import sensitivity
 from qbackends.calibration.data.batches import Batch
@@ -61,3 +62,14 @@ def test_rounding_by_costs_beats_plain_rounding(scheme):
         for c in (costs, None)
     )
     assert searched < 0.9 * plain
+
+
+@pytest.mark.parametrize(("outlier", "is_wide"), [(1, False), (3000, True)])
+def test_a_layer_whose_inputs_lose_much_in_8_bits_keeps_8_bit_weights(outlier, is_wide):
+    """The outliers meet weights of zero, so only their rounding can do harm."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(3)))
+    x = torch.randn(1024, 256)
+    x[:, ::32] *= outlier
+    model[0].weight.data[:, ::32] = 0
+    qbackends.apply(model, size="6.2 bits", calibration=[x])
+    assert (model[0].scheme.bits == 8) == is_wide

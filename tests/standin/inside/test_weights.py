@@ -69,7 +69,7 @@ def test_gptq_gives_the_cpus_weight_in_few_launches(scheme, a_column):
         weight = gptq.quantize(moved, scheme, factored)
     assert_same(weight, gptq.quantize(values, scheme, hessian(128, "cpu")))
     assert tally.launches.total() <= 128 * a_column + (1300 if scheme.bits == 4 else 100)
-    assert tally.syncs.total() <= 6
+    assert tally.syncs.total() <= 7  # with those of the factorization
 
 
 def test_gptq_takes_no_more_launches_for_more_rows():
