@@ -1,7 +1,8 @@
 """Builds the cpu backend's C extension. Everything else is in pyproject.toml.
 
 The extension is optional: without it qbackends runs on its other backends. pip hides a failed
-optional build, so QBACKENDS_REQUIRE_NATIVE=1 makes it fatal.
+optional build, so QBACKENDS_REQUIRE_NATIVE=1 makes it fatal. QBACKENDS_OPENMP=0 links no OpenMP
+library, as a wheel for other machines must not: the kernels find torch's own at run time.
 """
 
 import os
@@ -30,7 +31,7 @@ class BuildNative(build_ext):
     def build_extension(self, extension: Extension) -> None:
         Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
         try:
-            self._build(extension, ["-fopenmp"])
+            self._build(extension, ["-fopenmp"] * (os.environ.get("QBACKENDS_OPENMP") != "0"))
         except (BaseError, CCompilerError) as error:
             self.warn(f"building with OpenMP failed ({error}); trying without")
             self._build(extension, [])

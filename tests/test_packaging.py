@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -29,9 +30,12 @@ def run(*command, **environment):
 def test_an_install_runs_the_main_job(route, backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, settings = f"git+{ROOT.as_uri()}", {}
-    if route == "wheel":  # build makes it from the sdist
-        run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
-        (source,) = tmp_path.glob("dist/*-abi3-*.whl")
+    if route == "wheel":  # it is made from the sdist, and installed with no compiler
+        run(sys.executable, "-m", "tox", "--root", ROOT, "-c", ROOT, "-e", "wheel", "--", tmp_path)
+        (source,) = tmp_path.glob("*-abi3-*manylinux*.whl")
+        binaries = [name for name in ZipFile(source).namelist() if ".so" in name]
+        assert binaries == ["qbackends_cpu/_native.abi3.so"], "it must bundle no OpenMP library"
+        settings = {"CC": "/nonexistent/cc"}
     elif route == "no compiler":
         settings = {"CC": "/nonexistent/cc", "QBACKENDS_REQUIRE_NATIVE": "0"}
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"]
@@ -44,9 +48,11 @@ def test_an_install_runs_the_main_job(route, backend, tmp_path, monkeypatch):
     answer = run("site/bin/qbackends", "generate", SMOLLM, *question, **installed)
     assert "Paris" in answer.stdout
     assert f"int8 on {backend}" in answer.stderr
-    if route == "no compiler":
-        verdicts = json.loads(run("site/bin/qbackends", "doctor", "--json", **installed).stdout)
-        (cpu,) = (found for found in verdicts["backends"] if found["name"] == "cpu")
+    verdicts = json.loads(run("site/bin/qbackends", "doctor", "--json", **installed).stdout)
+    (cpu,) = (found for found in verdicts["backends"] if found["name"] == "cpu")
+    if route != "no compiler":
+        assert "torch's OpenMP pool" in cpu["details"]
+    else:
         assert cpu["status"] == "unavailable"
         assert "compiler" in cpu["reasons"][0]
 

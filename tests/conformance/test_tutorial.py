@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 import qbackends
+from qbackends import registry
+from qbackends_conformance.catalog import checks_of
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/plugins.md").read_text()
@@ -29,6 +31,18 @@ def test_the_backends_on_the_page_pass_and_its_planted_bug_fails(run_check):
     assert run_check(names["Smallest"], "tolerance/one-hot").status == "passed"
     assert run_check(racing, "tolerance/one-hot").status == "passed"
     assert run_check(racing, "concurrency/interleaved-warm").status == "failed"
+
+
+def test_the_format_and_the_method_on_their_page_pass(run_check, monkeypatch):
+    page, names = (ROOT / "docs/formats-and-methods.md").read_text(), {"__name__": "page"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    for kind in ("format", "method"):
+        (part,) = (each() for each in names[f"qbackends_{kind}s"]())
+        monkeypatch.setitem(getattr(registry.discover(), f"{kind}s"), part.name, part)
+        for name in checks_of(part, kind).keys() - {"format/samples"}:
+            assert f"`{name}`" in page
+            result = run_check(part, name)
+            assert (result.status, result.message) == ("passed", "")
 
 
 def test_the_workflow_runs_every_built_in_backend():

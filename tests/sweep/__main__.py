@@ -15,8 +15,9 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import page
 import torch
 import transformers
-from checks import NO_FLOAT, Result, check
 from families import TASKS
+
+from checks import NO_FLOAT, Result, check
 
 FLOOR = 0.97
 MEMORY_LIMIT = 6 << 30

@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 import transformers
+
 from checks import NO_FLOAT
 
 MARK = "<!-- The sweep writes everything below. -->"
