@@ -78,6 +78,7 @@ CONTENDERS: dict[str, Callable[[int, int], Layer]] = {
 }
 VARIANTS: dict[str, Callable[[int, int], Layer]] = {
     **{s: partial(triton, scheme=s) for s in ("int8", "int4-g32", "int3-g64", "int2-g32", "nf4")},
+    **{s: partial(triton, scheme=s) for s in ("q4_k", "q6_k", "fp8", "nvfp4")},
     "int4-bfloat16": partial(triton, dtype=torch.bfloat16),
 }
 """The triton backend in its other schemes and dtypes."""

@@ -18,7 +18,7 @@ class Watchdog:
         self.timeout = 0 if config.getoption("usepdb") or config.getoption("trace") else timeout
         self.listener: Callable[[str, float], None] = lambda case, seconds: None
         self._process = os.getpid()
-        with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():  # type: ignore[union-attr]
+        with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
             self._stderr = os.dup(2)
 
     def beat(self, case: str, patience: float) -> None:

@@ -123,15 +123,15 @@ class _Solver:
 
     def _choose_grid(self, group: int, target: Tensor, costs: Tensor) -> None:
         """Give ``group`` the grid that rounds ``target`` [size, rows] best."""
-        scheme = self.scheme
-        nonzero: Tensor = self.nonzero[:, group, None]
+        scheme, nonzero = self.scheme, self.nonzero[:, group, None]
         block = group * self.size // scheme.block_width(len(self.ideal))
 
         def stored(values: Tensor, name: str) -> Tensor:
+            values = values * nonzero
             if scheme.multipliers is None:
-                return values * nonzero
+                return values
             floats = self.floats[name][:, block, None]
-            return grid.multiples(values * nonzero, floats, scheme.multipliers)[1]
+            return grid.multiples(values, floats, scheme.multipliers)[1]
 
         def snap(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
             return stored(scales, "scales"), stored(zeros, "offsets") if scheme.offsets else zeros

@@ -135,7 +135,8 @@ def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torc
 def skeleton_of(path: str, hub: Hub) -> nn.Module:
     """The empty float model of any checkpoint. From the hub, only a GGUF file is fetched whole."""
     if os.path.exists(os.path.expanduser(path)) or ":" in path:
-        return Source(Checkpoint(path, hub=hub), torch.float32, _CPU).model
+        model: nn.Module = Source(Checkpoint(path, hub=hub), torch.float32, _CPU).model
+        return model
     settings = read_json(file := locate_config(path, hub))
     return _from_config({k: v for k, v in settings.items() if k != "quantization_config"}, file)[0]
 

@@ -102,7 +102,7 @@ def _show(result: dict[str, Any]) -> None:
     table = Table(
         *(Column(name, justify="right", overflow="fold") for name in show.COLUMNS), box=None
     )
-    refusals = {}
+    refusals: dict[str, None] = {}
     for record in result["results"]:
         if record["refusal"] is None:
             table.add_row(*map(escape, show.cells(record)))
