@@ -20,6 +20,7 @@ _CLIPS = {
     4: (1.0, 0.94, 0.87, 1.05),
     5: (1.0, 0.97, 0.93, 1.03),
     6: (1.0, 0.98, 0.96),
+    8: (1.0,),
 }
 
 
@@ -30,8 +31,8 @@ def search(
 
     ``weight`` is float32 [out, in], and ``costs`` [in] weights each column's squared error.
     """
-    # 8 bits gain nothing, and the other code books keep the grids that their own tools make.
-    is_free = scheme.bits < 8 and scheme.codebook in (None, "iq4")
+    # Plain int8 and the other code books keep the grids that their own tools make.
+    is_free = scheme != Scheme(8) and scheme.codebook in (None, "iq4")
     clips = _CLIPS[scheme.bits] if is_free else (1.0,)
     ends = zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips)
     lows, highs = (table(end, weight.device).view(-1, 1, 1) for end in zip(*ends, strict=True))
@@ -43,7 +44,7 @@ def search(
             groups[part[1]], scales[part], zeros[part], scheme, costs
         )
     scales, zeros = snap(scales, zeros) if snap else (scales, zeros)
-    if not is_free:
+    if len(scales) == 1:
         return scales[0], zeros[0]
     losses = torch.empty_like(scales)
     for part in parts:
