@@ -117,7 +117,10 @@ class QuantLinear(torch.nn.Module):
         return None
 
     def native_bytes(self) -> int:
-        """The memory that it holds outside its tensors and modules, as in a session."""
+        """The memory that it holds outside its tensors and modules, as in a session.
+
+        A kernel that owns a native object overrides this, which also tells the core not to copy it.
+        """
         return 0
 
     @classmethod

@@ -24,6 +24,7 @@ from .process import fork_safe
 Backend = type[QuantLinear]
 
 _HOOKS = [f"qbackends_{part}" for part in ("quant_linears", "decoders", "formats", "methods")]
+_OWN_FORMATS = {"qbackends", "float", "gguf"}
 _lock = fork_safe(threading.RLock())
 
 
@@ -102,10 +103,25 @@ def _add(parts: dict[str, Any], part: Any, base: type) -> None:
         raise TypeError(f"{part!r} is not a subclass of {base.__name__}")
     if not isinstance(name := getattr(part, "name", None), str) or not name:
         raise TypeError(f"{part.__name__} needs a `name`")
-    if base is Format and name != name.lower():
-        raise TypeError(f"the `name` of {part.__name__} must be in lower case")
+    if base is Format:
+        _check_format(part, parts)
     if type(parts.setdefault(name.lower(), part())) is not part:
         raise ValueError(f"another plugin already has the name {name!r}")
+
+
+def _check_format(format: Any, others: dict[str, Format]) -> None:
+    own, lists = format.__name__, (format.aliases, format.marks, format.shares)
+    if format.name != format.name.lower():
+        raise TypeError(f"the `name` of {own} must be in lower case")
+    if not all(isinstance(names, tuple) for names in lists):
+        raise TypeError(f"the `aliases`, `marks` and `shares` of {own} must be tuples")
+    if {"weight", "bias"} & {*format.marks} or not (format.marks or "translate" in vars(format)):
+        raise TypeError(f"the `marks` of {own} must name tensors that only quantized layers have")
+    if not callable(getattr(format, "priority", format)):
+        raise TypeError(f"the `priority` of {own} must be a method")
+    taken = {n for f in others.values() if type(f) is not format for n in (f.name, *f.aliases)}
+    for name in {format.name, *format.aliases} & (taken | _OWN_FORMATS):
+        raise ValueError(f"another format already has the name {name!r}")
 
 
 def _check(backend: object) -> None:

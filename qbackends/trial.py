@@ -6,7 +6,7 @@ import torch
 
 from . import samples, tolerance
 from .errors import describe
-from .interface import LayerSpec, QuantLinear, construct, declined
+from .interface import LayerSpec, QuantLinear, construct, declined, unseen_bytes
 
 ROWS = (1, 5, 40)
 """Kernels usually have one path for decoding, one for small batches and one for prompts."""
@@ -44,6 +44,8 @@ def _fault(backend: type[QuantLinear], spec: LayerSpec) -> str | None:
     distinct = samples.random_weight(replace(spec, out_features=min(spec.out_features, PERIOD)))
     repeats = torch.arange(spec.out_features, device=spec.device) % PERIOD
     kernel = construct(backend, distinct.select(repeats), spec)
+    if unseen_bytes(kernel) < 0:
+        return "native_bytes() is negative"
     counts = ROWS if spec.device.type == "cpu" else ACCELERATOR_ROWS
     x = samples.exact_input(spec, max(counts))
     # The exact product costs more than the kernel's, so only these rows are compared.

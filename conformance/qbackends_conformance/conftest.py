@@ -1,6 +1,6 @@
 """Give each check its subjects, and turn what pytest sees of it into a ``Result``."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from . import options, outcome, survey
 from .catalog import FIRST, checks_of
-from .results import Job, Run, gist
+from .results import CRASHES, GIVEN_UP, Job, Run, shares_cause
 from .subject import Part, Subject, Tally
 from .watchdog import Watchdog
 
@@ -36,18 +36,29 @@ def conformance_run(pytestconfig: pytest.Config) -> Run:
 
 
 @pytest.fixture
-def subject(job: Job, conformance_run: Run, pytestconfig: pytest.Config) -> Iterator[Tally]:
-    """The backend, format or method under test, on one device."""
-    watchdog, given = pytestconfig.stash[_WATCHDOG], conformance_run.options
-    watchdog.beat("loading it", 4)
-    kind, found = survey.find(job.backend)
-    shared: dict[str, Any] = {"full": given.full, "seed": given.seed, "heartbeat": watchdog.beat}
-    device = torch.device(job.device)
-    if kind == "backend":
-        yield Subject(found, device, **shared)
-    else:
-        yield Part(found, device, given.samples, **shared)
+def subject_for(pytestconfig: pytest.Config) -> Iterator[Callable[[Job], Tally]]:
+    """A function that loads a job's subject. From then on, the test has a time limit."""
+    run, watchdog = _run(pytestconfig), pytestconfig.stash[_WATCHDOG]
+
+    def load(job: Job) -> Tally:
+        own = tuple(f"[{each.label}]" for each in run.survey.jobs if each.backend == job.backend)
+        if sum(test.endswith(own) for test in options.crashed(pytestconfig)) >= CRASHES:
+            pytest.skip(GIVEN_UP)
+        watchdog.beat("loading it", 4)
+        (kind, found), given = survey.find(job.backend), run.options
+        tally: dict[str, Any] = {"full": given.full, "seed": given.seed, "heartbeat": watchdog.beat}
+        if kind == "backend":
+            return Subject(found, torch.device(job.device), **tally)
+        return Part(found, torch.device(job.device), given.samples, **tally)
+
+    yield load
     watchdog.rest()
+
+
+@pytest.fixture
+def subject(job: Job, subject_for: Callable[[Job], Tally]) -> Tally:
+    """The backend, format or method under test, on one device."""
+    return subject_for(job)
 
 
 @pytest.fixture
@@ -69,8 +80,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             and check.topic == metafunc.function.check.topic
         }
         jobs = [job for job in found.jobs if (job.backend, job.check) in own]
-        ids = [f"{j.backend.replace(' ', '-')}-{j.device}-{j.check}-{j.mode}" for j in jobs]
-        metafunc.parametrize("job", jobs, ids=ids)
+        metafunc.parametrize("job", jobs, ids=[job.label for job in jobs])
 
 
 def _job(item: pytest.Item) -> Job | None:
@@ -107,8 +117,7 @@ def pytest_runtest_makereport(
     tally: Any = item.funcargs.get("subject") or Tally()
     result = outcome.result_of(job, tally, error, call.duration)
     if result.status == "failed":
-        said = gist(result.message)
-        if first := next((r for r in run.results if r.cause and r.cause in said), None):
+        if first := next((r for r in run.results if shares_cause(r, result)), None):
             report.longrepr = f"the same cause as {first.job.check} of {first.job.backend}"
         elif hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("the case", tally.current)

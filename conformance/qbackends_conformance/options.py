@@ -5,11 +5,13 @@ They are not loaded by an entry point, which would add them to every project's p
 
 import os
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 from .results import TIMEOUT, Options
 
+_CRASHED = pytest.StashKey[list[str]]()
 _LISTS = ("backend", "device", "only", "quant_format", "quant_method", "quant_sample")
 
 
@@ -49,4 +51,21 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         is_free = getattr(found, "numprocesses", 0) is None and not found.tx
         if is_free and not is_watched and not hasattr(config, "workerinput"):
             found.numprocesses = 1
+        if getattr(found, "maxworkerrestart", 0) is None:
+            found.maxworkerrestart = "1000"  # a subject that keeps crashing is given up instead
     return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(crashitem: str, sched: Any) -> None:
+    sched.config.stash.setdefault(_CRASHED, []).append(crashitem)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["qbackends_crashed"] = list(node.config.stash.get(_CRASHED, []))
+
+
+def crashed(config: pytest.Config) -> list[str]:
+    """In a worker of pytest-xdist, the tests that ended the workers before it."""
+    return list(getattr(config, "workerinput", {}).get("qbackends_crashed", []))

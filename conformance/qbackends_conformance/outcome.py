@@ -12,6 +12,7 @@ import torch
 from qbackends import QuantWarning
 
 from . import settings
+from .catalog import Check
 from .results import Job, Result, gist
 from .subject import Failure, Tally, require
 
@@ -35,6 +36,17 @@ def guarded(subject: Tally) -> Iterator[None]:
     require(not changed, f"it changed {' and '.join(changed)} for the whole process")
     if not subject.cases:
         raise Declined(f"declined: {next(iter(subject.declined), 'it accepted no layer')}")
+
+
+def execute(check: Check, subject: Tally, job: Job) -> Result:
+    """Run a check outside pytest's own protocol."""
+    error = None
+    try:
+        with guarded(subject):
+            check.test(subject, *[job.check.partition("/")[2]] * bool(check.each))
+    except (Exception, SystemExit, pytest.skip.Exception) as raised:
+        error = raised
+    return result_of(job, subject, error, 0)
 
 
 def result_of(job: Job, subject: Tally, error: BaseException | None, seconds: float) -> Result:

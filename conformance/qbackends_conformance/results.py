@@ -29,6 +29,9 @@ ESSENTIAL = (*TOPICS[:3], *PART_TOPICS)
 """A backend that declines the whole of one of these has shown too little to pass."""
 BAD = ("failed", "crashed", "hung")
 TIMEOUT = 60.0
+CRASHES = 3
+"""A subject is given up after this many crashes: each costs a new process."""
+GIVEN_UP = "the backend was given up after it crashed or hung"
 LOADING = "loading the plugin "
 
 
@@ -76,6 +79,7 @@ def naming(options: Options, name: str) -> Options:
     """``options`` for one subject alone."""
     kind, own = split_name(name)
     lists: dict[str, Any] = {"backends": (), "formats": (), "methods": (), f"{kind}s": (own,)}
+    lists["samples"] = options.samples if kind == "format" else ()
     return replace(options, **lists)
 
 
@@ -91,6 +95,11 @@ class Job:
     @property
     def topic(self) -> str:
         return self.check.partition("/")[0]
+
+    @property
+    def label(self) -> str:
+        """Its id in pytest."""
+        return f"{self.backend.replace(' ', '-')}-{self.device}-{self.check}-{self.mode}"
 
     def command(self, options: Options) -> str:
         """The command that repeats this check alone."""
@@ -184,13 +193,25 @@ def tally(reasons: dict[str, int], reason: str, count: int = 1) -> None:
     reasons[key] = reasons.get(key, 0) + count
 
 
+def shares_cause(first: Result, later: Result) -> bool:
+    """Whether ``later`` quotes the cause of ``first``, and was not raised somewhere else."""
+    is_quoted = bool(first.cause) and first.cause in gist(later.message)
+    places = {_place(each.message) for each in (first, later)} - {None}
+    return is_quoted and first.job.backend == later.job.backend and len(places) < 2
+
+
+def _place(message: str) -> str | None:
+    """The innermost frame of a traceback that is neither the core's nor torch's."""
+    frames = re.findall(r'File "(.*?", line \d+)', message)
+    own = [frame for frame in frames if not re.search(r"[/\\](qbackends|torch)[/\\]", frame)]
+    return own[-1] if own else None
+
+
 def by_cause(results: list[Result]) -> list[list[Result]]:
     """Failures in groups that share a cause. Each group's first is the one to show."""
     groups: list[list[Result]] = []
     for result in results:
-        said = gist(result.message)
-        alike = (g for g in groups if g[0].cause and g[0].cause in said)
-        if group := next((g for g in alike if g[0].job.backend == result.job.backend), None):
+        if group := next((group for group in groups if shares_cause(group[0], result)), None):
             group.append(result)
         else:
             groups.append([result])

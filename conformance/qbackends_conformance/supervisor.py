@@ -19,10 +19,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .results import LOADING, Job, Options, Result, Survey, naming
+from .results import CRASHES, GIVEN_UP, LOADING, Job, Options, Result, Survey, naming
 
-_CRASHES = 3
-"""A backend is given up after this many crashes, or one hang: each costs a new process."""
 _NOISE = re.compile(
     r"qbackends_conformance|_pytest|pluggy|threading\.py|contextlib\.py|<string>|^[.sF]*$"
 )
@@ -86,7 +84,7 @@ class Supervisor:
     def _results(self, left: list[Job]) -> Iterator[Result]:
         """One backend's results. After a crash, a new process takes the checks that are left."""
         losses = 0
-        while left and losses < _CRASHES and not self._is_closed:
+        while left and losses < CRASHES and not self._is_closed:
             first = left[0]
             batch = [job for job in left if (job.device, job.mode) == (first.device, first.mode)]
             only = tuple(job.check for job in batch)
@@ -98,16 +96,19 @@ class Supervisor:
             ]
             try:
                 for fields in self._ask("result", arguments, first.mode == "compiled"):
-                    result = Result(**{**fields, "job": batch.pop(0)})
+                    result = Result(
+                        **{**fields, "job": replace(first, check=fields["job"]["check"])}
+                    )
+                    batch.remove(result.job)
                     left.remove(result.job)
                     yield result
             except Lost as lost:
-                losses += _CRASHES if lost.status == "hung" else 1
+                losses += CRASHES if lost.status == "hung" else 1
                 if batch:
                     left.remove(batch[0])
                     yield Result(batch[0], lost.status, str(lost))
         for job in left:
-            yield Result(job, "skipped", "the backend was given up after it crashed or hung")
+            yield Result(job, "skipped", GIVEN_UP)
 
     def _ask(self, key: str, arguments: list[str], compiles: bool = False) -> Iterator[Any]:
         """Run a worker, and give its messages of one kind. There is at least one."""

@@ -41,6 +41,8 @@ def survey(options: Options, heartbeat: Callable[[str, float], None]) -> Survey:
     devices = _devices(options, found.problems)
     for path in (path for path in options.samples if not os.path.exists(path)):
         found.problems[f"--sample {path}"] = "there is no such file or folder"
+    if options.samples and not options.formats:
+        found.problems["--sample"] = "a sample is for a format, so name that with --format"
     known: set[str] = set()
     for name in dict.fromkeys(options.named or discovery.backends or ["reference"]):
         try:

@@ -64,7 +64,8 @@ class Layer(Mapping[str, Tensor]):
             if name in self and len(self.entries[name].shape) > 1:
                 return self.entries[name].shape[0]
         with self._explained():
-            return self.format.outputs(self)
+            found = self.format.outputs(self)
+        return self.decode().out_features if found is None else found
 
     def decode(
         self, in_features: int | None = None, device: torch.device | None = None

@@ -25,12 +25,12 @@ from ..model.plan import float_reason, make_plan
 from ..model.request import FLOAT, Default, SchemeRequest, parse_embedding, parse_head, parse_scheme
 from ..model.size import SavedSize, check_format
 from ..scheme import Scheme
-from ..selection import Selector
+from ..selection import Selector, layer_name
 from ..weight import FLOATS
 from . import restoring
 from .checkpoint import UNAPPLIED_ADAPTER, Checkpoint
 from .config import check_limits, make_config
-from .containers import Hub, companions, locate_config
+from .containers import CONFIG, Hub, companions, locate_config
 from .containers.atomic import TOKENIZER
 from .containers.jsonfile import read_json
 from .load import assemble
@@ -97,6 +97,8 @@ class Job:
             saved = SavedSize(plan, self.format, stored)
             return saved.fixed + min(room, sum(max(m.sizes.values()) for m in menus)), saved.weights
         plan = make_plan(model, self.scheme, self._skip(model), self.head, self.table)
+        for target in plan.targets:
+            calls.check(self.method, target.spec.scheme, layer_name(target.name))
         if self.format is registry.UNQUANTIZED:
             count = SavedSize(plan, registry.FALLBACK, stored).weights
             return 4 * count, count
@@ -133,8 +135,9 @@ def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torc
 
 
 def skeleton_of(path: str, hub: Hub) -> nn.Module:
-    """The empty float model of any checkpoint. From the hub, only a GGUF file is fetched whole."""
-    if os.path.exists(os.path.expanduser(path)) or ":" in path:
+    """The empty float model of any checkpoint. Only one with no config is opened whole."""
+    local = Path(path).expanduser()
+    if (local.exists() or ":" in path) and not (local / CONFIG).is_file():
         model: nn.Module = Source(Checkpoint(path, hub=hub), torch.float32, _CPU).model
         return model
     settings = read_json(file := locate_config(path, hub))

@@ -77,7 +77,7 @@ def load(
     """
     selector, device = Selector.of(backend), parse_device(device)
     dtype, budget = parse_dtype(dtype, device), Budget.of(size, save_as, scheme, head, embedding)
-    chosen = calls.choose(method, calibration is not None, budget is not None)
+    chosen = None if method is None else calls.choose(method, calibration is not None, bool(budget))
     ignore = [ignore] if isinstance(ignore, str) else list(ignore or ())
     hub = Hub(revision, token, cache_dir)
     checkpoint = Checkpoint(path, config=config, ignore=ignore, hub=hub, subfolder=subfolder)
@@ -123,10 +123,14 @@ def assemble(
 ) -> Any:
     """Fill the skeleton of ``source``, quantizing what is asked. ``options`` go to calibration."""
     model, checkpoint = source.model, source.checkpoint
+    has_method = method is not None or calibration is not None
     method = method or calls.choose(None, calibration is not None)
     with torch.inference_mode(False), torch.no_grad():
         restore(source, selector)
-        plan = _plan(source, scheme, skip, head, embedding, method, budget)
+        plan = _plan(source, scheme, skip, head, embedding, has_method, budget)
+        if not (method.needs_data or budget):
+            # The largest go first, while there is room for the copies that packing makes.
+            plan.targets.sort(key=lambda t: -t.spec.in_features * t.spec.out_features)
         quantize(
             plan, method, selector, calibration, options, read_floats=source.fill, budget=budget
         )
@@ -147,12 +151,12 @@ def _plan(
     skip: str | Iterable[str],
     head: Scheme | str | None,
     embedding: Scheme | str | None,
-    method: Method,
+    has_method: bool,
     budget: Budget | None,
 ) -> Plan:
     """The plan for the layers that are stored in float."""
     model, is_float = source.model, source.checkpoint.format is None
-    is_asked = scheme is not None or budget is not None or method.name != calls.ROUNDING
+    is_asked = scheme is not None or budget is not None or has_method
     for key in source.match.new:
         note_float(source.match.owner(key), NEW)
     plan = budget.plan(model, skip) if budget else make_plan(model, scheme, skip, head, embedding)
@@ -173,9 +177,6 @@ def _plan(
         for target in targets:
             target.spec = replace(target.spec, device=source.device)
         targets[:] = [_Stored(**vars(target), source=source) for target in targets]
-    if not (method.needs_data or budget):
-        # The largest go first, while there is room for the copies that packing makes.
-        plan.targets.sort(key=lambda target: -target.spec.in_features * target.spec.out_features)
     return plan
 
 

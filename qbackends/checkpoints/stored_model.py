@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import CheckpointError
-from ..formats import Contents, LayerInfo, WritableFormat
+from ..errors import CheckpointError, describe
+from ..formats import Contents, LayerInfo, Settings, WritableFormat
 from ..formats.contents import split_block
 from ..formats.own import OwnFormat
 from ..integrations import pretrained_saving
@@ -24,6 +24,7 @@ from ..nn.joined import Joined
 from ..nn.linear import Linear
 from ..nn.scaled import Scaled
 from ..progress import track
+from ..trial import is_out_of_memory
 from ..weight import QuantWeight, restate
 from .checkpoint import dotted
 from .matching import HEAD
@@ -213,7 +214,7 @@ class StoredModel:
     def _layers(self, format: WritableFormat, contents: Contents) -> Iterator[tuple[str, Tensor]]:
         """The float tensors and the encoded layers, as the family stores them."""
         repeats = set() if format.repeats_tied_weights else self._repeats()
-        scheme = format.common_scheme(contents)
+        scheme, proven = format.common_scheme(contents), set()
         layers: dict[tuple[str, int], list[LayerInfo]] = {key: [] for key in self.blocks}
         for layer in contents.layers:
             layers[_block_of(layer.name)].append(layer)
@@ -228,7 +229,12 @@ class StoredModel:
                 if f"{stored}.weight" != HEAD and "." not in stored:
                     yield HEAD, plain[HEAD]
             for layer in layers[key]:
-                tensors = format.encode(restate(layer.unpack(), scheme or layer.scheme))
+                weight, kind = (
+                    restate(layer.unpack(), scheme or layer.scheme),
+                    (layer.scheme, layer.act_order),
+                )
+                tensors = _encoded(format, weight, layer, None if kind in proven else contents)
+                proven.add(kind)
                 yield from ((dotted(layer.stored_name, s), t) for s, t in tensors.items())
 
     def _unit_scales(self, block: list[str]) -> dict[str, Tensor]:
@@ -240,6 +246,28 @@ class StoredModel:
             if site and site[0] in self.modules[name]._modules
             if (layer := self.modules[name]._modules.get(site[1])) is not None
         }
+
+
+def _encoded(
+    format: WritableFormat, weight: QuantWeight, layer: LayerInfo, contents: Contents | None
+) -> dict[str, Tensor]:
+    """A layer's tensors. Given ``contents``, it proves that they read back as the same weight."""
+    try:
+        tensors = format.encode(weight)
+        if contents is not None:
+            settings = Settings(format.describe(contents) or {}, lambda _: None, layer.stored_name)
+            back = format.decode(tensors, settings, weight.in_features)
+            blocks = ((back.select(rows), block) for rows, block in weight.blocks())
+            if not all(torch.equal(a.dequantize(), b.dequantize()) for a, b in blocks):
+                raise CheckpointError("it would read back as another weight")
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise CheckpointError(
+            f"The format '{format.name}' accepted '{layer.name}' ({layer.scheme}), and then failed "
+            f"({describe(error)}). Nothing was saved. Use another format, or repair its plugin."
+        ) from error
+    return tensors
 
 
 def _block_of(name: str) -> tuple[str, int]:

@@ -30,6 +30,8 @@ def doctor(
         "machine": diagnosis.machine(),
         "versions": diagnosis.versions(),
         "backends": backends,
+        "formats": list(found.formats),
+        "methods": list(found.methods),
     }
     if as_json:
         print(json.dumps(result, indent=2))
@@ -63,3 +65,5 @@ def _show(result: dict[str, Any]) -> None:
         details = escape("\n".join(lines), keep="\n")
         table.add_row(escape(backend["name"]), Text(backend["status"], colour), details)
     console.print(table)
+    for kind in ("formats", "methods"):
+        console.print(escape(f"{kind} from plugins: {', '.join(result[kind]) or 'none'}"))

@@ -39,6 +39,7 @@ def evaluate(
     device: Annotated[str, typer.Option(help="Where both models run.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     revision: Revision = None,
+    method: Annotated[str | None, typer.Option(help="With --scheme: a method's name.")] = None,
 ) -> None:
     """Measure how far a quantized model is from the float one, and a causal model's perplexity."""
     from .. import evaluation
@@ -46,8 +47,10 @@ def evaluate(
     from ..model.request import parse_head
     from ..nn.linear import Linear
 
-    if (calibration is not None or head is not None) and scheme is None:
-        raise UsageError("--calibration and --head are for quantizing. Add --scheme int4.")
+    if (calibration is not None or head is not None or method) and scheme is None:
+        raise UsageError(
+            "--calibration, --head and --method are for quantizing. Add --scheme int4."
+        )
     if calibration is not None and Path(calibration).resolve() == data.resolve():
         raise UsageError("Scoring the calibration text would flatter it. Give --data other text.")
     kept = parse_head(head or "int8")
@@ -64,7 +67,7 @@ def evaluate(
         evaluation.read_samples(original, data, None, samples or None, length)
     if scheme is not None:
         given = calibration if calibration in (None, "self") else Path(str(calibration))
-        options = {"scheme": scheme, "calibration": given, "head": kept}
+        options = {"scheme": scheme, "calibration": given, "head": kept, "method": method}
     subject = load(model, backend=backend or None, revision=revision, **place, **options)
     is_quantized = any(isinstance(module, Linear) for module in subject.modules())
     option = "--reference FLOAT_MODEL" if is_quantized else "--scheme int4"

@@ -106,11 +106,9 @@ class Format:
         """A layer's weight. ``in_features`` is the model's, if that is known."""
         raise NotImplementedError(f"{type(self).__name__} must implement decode.")
 
-    def outputs(self, tensors: Tensors) -> int:
-        """The number of a layer's outputs. Looking a tensor up reads it, so leave the codes."""
-        if self.row_tensors:
-            raise CheckpointError(f"'{self.row_tensors[0]}' is missing, or is not a matrix")
-        return self.decode(dict(tensors), Settings(), None).out_features
+    def outputs(self, tensors: Tensors) -> int | None:
+        """A layer's outputs, if they can be told without its codes. Looking a tensor up reads it."""
+        return None
 
     def check(self, settings: Settings) -> None:
         """Raise for the settings of a variant that it does not read."""

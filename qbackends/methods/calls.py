@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..errors import UsageError, WeightError
+from ..errors import UsageError, WeightError, describe
 from ..registry import automatic, discover
 from ..scheme import Scheme
+from ..trial import is_out_of_memory
 from ..weight import QuantWeight
 from .base import Method, Statistics
 
@@ -40,7 +41,8 @@ def declined(method: Method, scheme: Scheme) -> str | None:
 def check(method: Method, scheme: Scheme, what: str = "this weight") -> None:
     if reason := declined(method, scheme):
         raise UsageError(
-            f"Cannot quantize {what} by {method.name}: {reason}. Choose another scheme for it."
+            f"Cannot quantize {what} by {method.name}: {reason}. Choose another method, or "
+            "another scheme. The head has a scheme of its own (head=, or --head)."
         )
 
 
@@ -48,9 +50,9 @@ def quantize(
     method: Method, matrix: Tensor, scheme: Scheme, statistics: Statistics | None, what: str
 ) -> QuantWeight:
     """``method.quantize``, or an error that names ``what`` if the result is not what was asked."""
-    with torch.no_grad():
-        weight = method.quantize(matrix.detach(), scheme, statistics)
     try:
+        with torch.no_grad():
+            weight = method.quantize(matrix.detach(), scheme, statistics)
         if not isinstance(weight, QuantWeight):
             raise WeightError(f"it is a {type(weight).__name__}, not a QuantWeight.")
         found = weight.scheme, (weight.out_features, weight.in_features), weight.device
@@ -58,8 +60,12 @@ def quantize(
             asked = f"{scheme}, {len(matrix)}x{matrix.shape[1]} on {matrix.device}"
             raise WeightError(f"it is {weight!r} on {weight.device}, not {asked}.")
         weight.check_values()
-    except WeightError as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause = (str(error) if isinstance(error, WeightError) else describe(error)).rstrip(".")
         raise WeightError(
-            f"The method {method.name} made a bad weight for {what}: {error} Use another method."
-        ) from None
+            f"The method {method.name} made no valid weight for {what} ({cause}). "
+            "Use another method, or repair its plugin."
+        ) from error
     return weight

@@ -32,7 +32,7 @@ _live: WeakValueDictionary[str, QuantLinear] = WeakValueDictionary()
 def descriptor_of(kernel: QuantLinear) -> str:
     """A string that describes all of ``kernel`` but its buffers."""
     label = registry.label(type(kernel))
-    if registry.is_installed(type(kernel)):
+    if registry.is_installed(type(kernel)) and not _owns_native(kernel):
         buffers = {name: tensor is not None for name, tensor in kernel._buffers.items()}
         plain = {k: v for k, v in vars(kernel).items() if k not in _MODULE_ATTRIBUTES}
         with suppress(TypeError):
@@ -40,6 +40,11 @@ def descriptor_of(kernel: QuantLinear) -> str:
     key = _LIVE_PREFIX + uuid4().hex
     _live[key] = kernel
     return key
+
+
+def _owns_native(kernel: QuantLinear) -> bool:
+    """A handle may look like a plain integer, and a copy of its owner would free it."""
+    return type(kernel).native_bytes is not QuantLinear.native_bytes or hasattr(kernel, "__del__")
 
 
 def is_portable(descriptor: str) -> bool:
@@ -59,6 +64,8 @@ def spec_of(descriptor: str) -> LayerSpec:
 def restore(descriptor: str, tensors: Sequence[Tensor]) -> QuantLinear:
     """A kernel around the given tensors, without packing or copying them."""
     template, supply = _template(descriptor), iter(tensors)
+    if not is_portable(descriptor) and _owns_native(template):
+        return template
     kernel = object.__new__(type(template))
     buffers = {k: None if t is None else next(supply) for k, t in template._buffers.items()}
     vars(kernel).update(vars(template), _buffers=buffers)

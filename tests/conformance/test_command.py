@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from qbackends_conformance.results import Job, Options, Result, Run, Survey
+from qbackends_conformance.results import Job, Options, Result, Run, Survey, by_cause
 
 COMMAND = ("-m", "qbackends", "conformance")
 QUICK = ("--only", "tolerance/mixed-dtypes")
@@ -121,8 +121,10 @@ SUITE = ("-m", "pytest", "--pyargs", "qbackends_conformance", "-p", "qbackends_c
 
 
 def test_from_pytest_a_decline_is_no_pass(python):
-    done = python(*SUITE, *backends("right", "declines"), *QUICK, "-rf", "-n0")
-    assert "1 failed, 2 passed, 1 skipped" in done.stdout, done.stdout
+    others = ("--quant-format=mlx", "--only=format", "-n2")
+    done = python(*SUITE, *backends("right", "declines"), *QUICK, *others, "-rf")
+    assert "2 failed, 2 passed, 2 skipped" in done.stdout, done.stdout
+    assert "test_verdict[format mlx]" in done.stdout
     assert "test_verdict[declines]" in done.stdout
 
 
@@ -132,6 +134,22 @@ def test_from_pytest_a_crash_and_a_hang_each_fail_one_test(python, tmp_path):
     assert "2 failed, 1 passed" in done.stdout, done.stdout
     assert "planted_installed.py" in done.stderr
     assert len(ElementTree.parse(tmp_path / "r.xml").findall(".//testcase")) == 3
+
+
+def test_from_pytest_a_backend_that_keeps_crashing_is_given_up(python):
+    chosen = (
+        "crashes and tolerance and (gain or one_hot or outliers or extremes) or right and one_hot"
+    )
+    done = python(*SUITE, *backends("crashes", "right"), "-k", chosen)
+    assert "3 failed, 1 passed, 1 skipped" in done.stdout, done.stdout
+
+
+def test_the_same_words_from_two_places_are_two_causes():
+    def failure(line):
+        message = f'a case: raised AssertionError: \n  File "plugin.py", line {line}, in matmul'
+        return Result(Job("b", "cpu", "shapes/a", "ran"), "failed", message, cause="AssertionError")
+
+    assert [len(group) for group in by_cause([failure(1), failure(2), failure(1)])] == [2, 1]
 
 
 def test_pdb_stops_inside_the_kernel(python):

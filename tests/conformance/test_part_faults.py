@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qbackends import QuantWeight, Scheme, registry
+from qbackends.checkpoints.checkpoint import Checkpoint
 from qbackends.formats import WritableFormat, take, take_scales
 from qbackends.methods import Method, rtn
 from qbackends_conformance.catalog import checks_of
@@ -137,6 +138,14 @@ class DampsInPlace(Rounds):
         return weight
 
 
+class ExpectsNoStatistics(Rounds):
+    def decline(self, scheme):
+        return None
+
+    def edit(self, weight, statistics):
+        return weight if statistics is None else weight @ statistics.hessian().matrix
+
+
 class Dithers(Rounds):
     def edit(self, weight, statistics):
         return weight + 1e-3 * torch.randn_like(weight)
@@ -160,7 +169,13 @@ FAULTS = {
     "format/refusals": [DropsSigns, TakesActOrder, RefusesTooLate],
     "format/damage": [FillsWhatIsMissing, RaisesKeyError, HidesNan],
     "format/whole-model": [ReadsEveryLayerAsTheFirst],
-    "method/accuracy": [Shrinks, GivesAnotherScheme, WritesToTheWeight, DampsInPlace],
+    "method/accuracy": [
+        Shrinks,
+        GivesAnotherScheme,
+        WritesToTheWeight,
+        DampsInPlace,
+        ExpectsNoStatistics,
+    ],
     "method/degenerate": [DividesByZero, NeedsARegularHessian],
     "method/repeats": [Dithers, Remembers],
     "method/rows-apart": [LooksAtAllRows],
@@ -195,11 +210,17 @@ def test_without_a_fault_the_same_check_passes(run_check, installed, name):
 @pytest.mark.parametrize("kind", ["format", "method"])
 def test_the_built_in_ones_pass(run_check, kind, request):
     folder = request.config.rootpath / "tests/formats/samples"
-    samples = [config.parent for config in folder.glob("*/config.json")]
+    samples = {c.parent: Checkpoint(c.parent).format for c in folder.glob("*/config.json")}
     statuses = set()
     for part in getattr(registry.discover(), f"{kind}s").values():
         for name in checks_of(part, kind):
-            result = run_check(part, name, samples=samples)
+            result = run_check(part, name, samples=[p for p, f in samples.items() if f is part])
             assert result.status in ("passed", "skipped"), f"{part.name} {name}: {result.message}"
             statuses.add((name, result.status))
     assert all((name, "passed") in statuses for name, _ in statuses)
+
+
+def test_a_sample_that_a_format_does_not_recognize_fails_it(run_check, installed, request):
+    sample = request.config.rootpath / "tests/formats/samples/llmcompressor-w4a16"
+    result = run_check(installed(Bytes), "format/samples", samples=[sample])
+    assert (result.status, result.message.split()[-1]) == ("failed", "compressed-tensors")

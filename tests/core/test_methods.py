@@ -83,13 +83,14 @@ def test_a_method_that_does_not_fit_the_call_is_refused(method, options, message
     ("spoil", "cause"),
     [
         (lambda weight: weight.dequantize(), "not a QuantWeight"),
+        (lambda weight: weight.slip, "AttributeError"),
         (lambda weight: weight.select(slice(1)), "1x64.*not int8, 64x64"),
         (lambda weight: replace(weight, scales=weight.scales / 0), "NaN or inf"),
     ],
 )
 def test_a_bad_weight_is_never_installed(method, spoil, cause):
     method.quantize = lambda weight, scheme, _: spoil(rtn.quantize(weight, scheme))
-    with pytest.raises(qbackends.WeightError, match=f"Negated made a bad.*q_proj.*{cause}"):
+    with pytest.raises(qbackends.WeightError, match=f"Negated made no valid.*q_proj.*{cause}"):
         qbackends.apply(model := tiny(), method="negated")
     assert not layers(model)
 

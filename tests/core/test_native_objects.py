@@ -3,6 +3,8 @@
 import copy
 import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import ClassVar
 
 import pytest
 import torch
@@ -69,3 +71,31 @@ def test_the_report_counts_all_of_its_memory(model):
     packed, scales, inner, gain, native = 64 * 8, 4 * 8, 4 * 64 * 8, 4, 1000
     assert report.nbytes == report.layers[0].nbytes == packed + scales + inner + gain + native
     assert report.float_nbytes == 4 * 64 * 8
+
+
+class Handled(qbackends.QuantLinear):
+    """It holds an integer that stands for memory elsewhere, and frees that when it goes."""
+
+    name = "handled"
+    table: ClassVar = {}
+
+    def __init__(self, weight, spec):
+        super().__init__(weight, spec)
+        self.handle = id(self)
+        self.table[self.handle] = weight.dequantize()
+
+    def matmul(self, x):
+        return x @ self.table[self.handle].T
+
+    def __del__(self):
+        del self.table[self.handle]
+
+
+def test_a_handle_is_never_copied_for_a_compiled_call_or_a_worker(monkeypatch):
+    monkeypatch.setitem(registry.discover().backends, "handled", Handled)
+    layer, x = qbackends.Linear.from_float(nn.Linear(64, 8), backend="handled"), torch.randn(3, 64)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), layer(x))
+    sent = pickle.loads(ForkingPickler.dumps(layer))
+    assert sent.kernel.handle != layer.kernel.handle
+    assert torch.equal(sent(x), layer(x))

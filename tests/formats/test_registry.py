@@ -14,7 +14,8 @@ from features import NEW
 from helpers import Minimal
 from qbackends import LayerSpec, samples
 from qbackends.checkpoints.containers import atomic
-from qbackends.formats import registry
+from qbackends.formats import Format, WritableFormat, registry
+from qbackends.registry import _add, discover
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM")
 ROOT = Path(qbackends.__file__).parent
@@ -22,6 +23,7 @@ FILES = {format: type(format).__module__.rpartition(".")[2] for format in regist
 # Where a format's name means something else, or is needed.
 ALLOWED = {
     "methods/calls.py": {"gptq"},  # the method
+    "registry.py": {"gguf"},  # a name that no plugin may take
     "scheme.py": {"fp8", "mxfp4"},  # the schemes
     "checkpoints/containers/": {"gguf"},  # the container, which holds only that format
     "checkpoints/save.py": {"gguf"},
@@ -144,3 +146,55 @@ def test_a_format_that_lists_a_feature_is_asked(monkeypatch):
     assert registry.unsupported(registry.FALLBACK, [NEW])
     monkeypatch.setattr(type(registry.FALLBACK), "features", NEW.features)
     assert registry.unsupported(registry.FALLBACK, [NEW]) is None
+
+
+class Careless(WritableFormat):
+    """It accepts every scheme, and reads each as int8."""
+
+    name, marks = "careless", ("codes", "steps")
+
+    def encode(self, weight):
+        return {"codes": weight.codes(), "steps": weight.scales[:, :1]}
+
+    def decode(self, tensors, settings, in_features):
+        assert settings.label == self.name
+        return qbackends.QuantWeight.from_codes(
+            qbackends.Scheme(8), tensors["codes"], tensors["steps"]
+        )
+
+
+def test_a_plugins_format_that_would_change_a_weight_replaces_nothing(
+    tiny, logits, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(discover().formats, "careless", Careless())
+    model = qbackends.apply(tiny(), "int8", head=None)
+    qbackends.save(model, tmp_path, "careless")
+    with pytest.raises(
+        qbackends.CheckpointError, match=r"'careless' accepted 'model.*another weight"
+    ):
+        qbackends.save(qbackends.apply(tiny(), "int4", head=None), tmp_path, "careless")
+    assert torch.equal(logits(qbackends.load(tmp_path)), logits(model))
+
+
+def test_a_plugins_fault_does_not_stop_other_checkpoints(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(discover().formats, "careless", broken := Careless())
+    broken.detect = lambda *_: 1 / 0
+    tiny().save_pretrained(tmp_path)
+    with pytest.warns(qbackends.QuantWarning, match="'careless' is passed over.*ZeroDivisionError"):
+        qbackends.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        *(({"name": format.name}, "already has the name") for format in registry.every()[:4]),
+        ({"aliases": ("sparseml",)}, "already has the name"),
+        ({"marks": "codes"}, "must be tuples"),
+        ({"marks": ()}, "only quantized layers"),
+        ({"marks": ("weight",)}, "only quantized layers"),
+        ({"priority": 1}, "must be a method"),
+    ],
+)
+def test_a_format_that_is_declared_wrongly_is_not_registered(members, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        _add(dict(discover().formats), type("Wrong", (Careless,), members), Format)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pytest
 import safetensors.torch
@@ -70,7 +69,9 @@ def _round_trip(subject: Part, weight: QuantWeight, what: str = "") -> None:
     require(not notes, f"it took its own tensors for damaged: {notes}")
     rows = [len(tensors[name]) for name in format.row_tensors if name in tensors]
     outputs = rows[0] if rows else format.outputs(tensors)
-    require(outputs == weight.out_features, f"outputs or row_tensors gave {outputs} outputs")
+    require(
+        outputs in (None, weight.out_features), f"outputs or row_tensors gave {outputs} outputs"
+    )
 
 
 @check("format", when=_writes)
@@ -132,12 +133,13 @@ def test_damage(subject: Part) -> None:
 
 @check("format", when=_writes)
 def test_whole_model(subject: Part) -> None:
-    """A tiny Llama is saved and opened again, in the format's default scheme."""
+    """A tiny Llama is saved and opened again, in the first scheme that the format accepts."""
     format, ids = subject.part, torch.arange(7)[None]
-    subject.doing("building a Llama", 4)
-    options: dict[str, Any] = {"head": None, "backend": "reference"}
-    model = qbackends.apply(tiny.build("llama", 256, 1), format.default_scheme(False), **options)
-    subject.case(f"a Llama in {format.default_scheme(False)}", 4)
+    accepted = (s for s in SCHEMES if _stored(subject, _rounded(subject, s, 256, 128)))
+    if (scheme := next(accepted, None)) is None:
+        return
+    subject.case(f"a Llama in {scheme}", 8)
+    model = qbackends.apply(tiny.build("llama", 256, 1), scheme, head=None, backend="reference")
     with tempfile.TemporaryDirectory() as folder:
         qbackends.save(model, folder, format.name)
         require(Checkpoint(folder).format is format, "the folder passes for another format")
@@ -148,14 +150,17 @@ def test_whole_model(subject: Part) -> None:
 @check("format")
 def test_samples(subject: Part) -> None:
     """Checkpoints that the format's own tool wrote: each opens, and its damage is noticed."""
+    if not subject.samples:
+        pytest.skip("name a checkpoint in this format with --sample, or pytest's --quant-sample")
+    others = []
     for path in map(Path, subject.samples):
         subject.doing(str(path), 4)
-        if (checkpoint := Checkpoint(path)).format is subject.part:
+        others.append(((checkpoint := Checkpoint(path)).format or registry.UNQUANTIZED).name)
+        if checkpoint.format is subject.part:
             subject.case(f"loading {path}", 10)
             loaded = qbackends.load(path, backend="reference").named_modules()
             widths = {name: m.in_features for name, m in loaded if isinstance(m, qbackends.Linear)}
             layer = next(iter(checkpoint.layers.values()))
             weight = layer.decode(widths.get(layer.name))
             _survives_damage(subject, (dict(layer), layer.settings), weight)
-    if not subject.cases:
-        pytest.skip("name a checkpoint in this format with --sample, or pytest's --quant-sample")
+    require(subject.cases, f"no sample has its marks: they were taken for {', '.join(others)}")

@@ -17,6 +17,8 @@ from ..subject import DTYPES, SCHEMES, Part, require
 
 _MOST_ERROR = 1.5
 """A method's error, as a multiple of plain rounding's. It catches faults, and ranks nothing."""
+_UNDER_A_SIZE = 1025
+"""With so many tokens, a method that takes no data gets their costs, as under a size."""
 
 
 def _schemes(subject: Part, limit: int | None = None) -> list[Scheme]:
@@ -26,7 +28,9 @@ def _schemes(subject: Part, limit: int | None = None) -> list[Scheme]:
 
 def _statistics(subject: Part, x: Tensor) -> Statistics | None:
     gram = x.T @ x
-    return Statistics(gram.diagonal(), gram, len(x)) if subject.part.needs_data else None
+    if subject.part.needs_data:
+        return Statistics(gram.diagonal(), gram, len(x))
+    return Statistics(gram.diagonal() / len(x)) if len(x) == _UNDER_A_SIZE else None
 
 
 def _quantize(subject: Part, matrix: Tensor, scheme: Scheme, x: Tensor, what: str) -> QuantWeight:
@@ -49,7 +53,7 @@ def test_accuracy(subject: Part) -> None:
         width = (256, 100, 288)[turn % 3]
         matrix, x = (
             (subject.normal(33, width) / 16).to(DTYPES[turn // 3 % 3]),
-            subject.normal(1024, width),
+            subject.normal(_UNDER_A_SIZE - (turn % 4 < 2), width),
         )
         matrix = matrix.T.contiguous().T if turn % 2 else matrix  # a Conv1D's is transposed
         found = _quantize(subject, matrix, scheme, x, "normal values")
@@ -104,8 +108,11 @@ def test_repeats(subject: Part) -> None:
         again = _quantize(subject, matrix, scheme, x, "a repeated call")
         identical(again.dequantize(), first, "the first result")
         subject.case(f"{scheme}, four threads at once", 4)
-        call = partial(subject.part.quantize, scheme=scheme, statistics=_statistics(subject, x))
-        for weight in together([partial(call, each) for each in (matrix, other) * 2])[::2]:
+        shared = _statistics(subject, x)
+        work = [
+            partial(subject.part.quantize, each, scheme, shared) for each in (matrix, other) * 2
+        ]
+        for weight in together(work)[::2]:
             identical(weight.dequantize(), first, "the serial result")
 
 
