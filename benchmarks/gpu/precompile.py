@@ -18,7 +18,10 @@ def main(index: int, count: int) -> None:
     layers = []
     for kind in (backend, *(registry.find(f"triton:{each}") for each in backend.variants())):
         subject = Subject(kind, device)
-        layers += [(kind, spec) for spec in subject.some(subject.formats(), 2)]
+        small = subject.formats()  # a layer of one group has kernels of its own
+        wider = [subject.near(spec, 3 * (spec.scheme.group_size or 64), 32) for spec in small]
+        specs = [*subject.families(256, 32, dtypes=True), *wider, *small]
+        layers += [(kind, spec) for spec in subject.some(list(dict.fromkeys(specs)), 2)]
     layers.sort(key=lambda layer: layer[1].scheme not in COMMON)  # every check needs these
     for kind, spec in layers[index::count]:
         kernel = kind(samples.random_weight(spec), spec)

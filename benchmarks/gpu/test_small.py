@@ -51,6 +51,15 @@ def test_lora(precision, record_property):
     assert models.backends(model) == {BACKEND}
 
 
+def test_a_size(record_property):
+    """The schemes come from a backward pass through a packed copy, on the card."""
+    model = qbackends.apply(models.llama(), size="5 bits")
+    assert models.backends(model) == {BACKEND}
+    error = models.decoding_error(model, models.twin(model))
+    record_property("error", error)
+    assert error < 0.05
+
+
 def test_tied_embedding(record_property):
     model = qbackends.apply(models.llama(tied=True), "int4")
     assert all(row.scheme for row in qbackends.report(model).layers)

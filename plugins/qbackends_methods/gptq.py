@@ -31,6 +31,7 @@ class Gptq(Method):
 
     name = "GPTQ"
     features = grid.FEATURES
+    decline = staticmethod(grid.decline)
     needs_data = True
 
     def quantize(

@@ -18,6 +18,12 @@ from qbackends.toolkit import MULTIPLIERS, divide, largest, narrowed, table
 FEATURES = frozenset({"5 bits", "6 bits", "offsets", "multipliers", "iq4", "e2m1", "e4m3"})
 
 
+def decline(scheme: Scheme) -> str | None:
+    if scheme.offsets and scheme.multipliers == "e8m0":
+        return "a power of two is too coarse for an offset; use other multipliers"
+    return None
+
+
 def grouped(weight: Tensor, scheme: Scheme) -> Tensor:
     """Reshape [rows, in] to [rows, groups, size]. Padding is zero, which every grid holds."""
     width = weight.shape[1]

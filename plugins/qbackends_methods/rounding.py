@@ -19,6 +19,7 @@ class Rounding(Method):
 
     name = "rounding"
     features = grid.FEATURES
+    decline = staticmethod(grid.decline)
 
     def quantize(
         self, weight: Tensor, scheme: Scheme, statistics: Statistics | None

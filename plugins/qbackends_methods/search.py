@@ -36,7 +36,9 @@ def search(
     clips = _CLIPS[scheme.bits] if is_free else (1.0,)
     ends = zip(clips, clips, strict=True) if scheme.symmetric else product(clips, clips)
     lows, highs = (table(end, weight.device).view(-1, 1, 1) for end in zip(*ends, strict=True))
-    groups, costs = grid.grouped(weight.contiguous(), scheme), grid.grouped(costs[None], scheme)[0]
+    groups = grid.grouped(weight.contiguous(), scheme)
+    costs = grid.grouped(costs[None].clamp(min=1e-30), scheme)[0]  # idle inputs count alike
+    costs = costs / costs.amax(1, keepdim=True)
     scales, zeros = grid.fit(groups.amin(2) * lows, groups.amax(2) * highs, scheme)
     parts = list(_parts(scales, groups))
     for part in parts if is_free else ():

@@ -27,15 +27,7 @@ _BLOCK_CODES = 1 << 24  # the most codes that are held unpacked at once
 FINE, OFFSETS, INTEGER, E8M0, E4M3 = 1, 2, 4, 8, 16
 BLOCK = 256
 """The inputs that share a float where the multipliers are integers. Otherwise a row does."""
-_MULTIPLIERS = {
-    "uint4": (INTEGER, 4, 0),
-    "uint6": (INTEGER, 6, 0),
-    "int6": (INTEGER, 6, 32),
-    "int8": (INTEGER, 8, 128),
-    "e8m0": (E8M0, 8, 0),
-    "e4m3": (E4M3, 8, 0),
-}
-"""The flag of each, its bits, and the code that stands for an integer 0."""
+_KINDS = {"e8m0": E8M0, "e4m3": E4M3}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -62,7 +54,7 @@ class Layout:
         """``fine`` says whether ``pack_grids`` gave a second tensor."""
         scheme, width = spec.scheme, spec.in_features
         group = scheme.group_width(width) * (scheme.groups(width) > 1)
-        second = _MULTIPLIERS[scheme.multipliers][0] if scheme.multipliers else FINE * fine
+        second = _KINDS.get(scheme.multipliers, INTEGER) if scheme.multipliers else FINE * fine
         return cls(scheme.bits, group, second | OFFSETS * scheme.offsets, scheme.codebook)
 
     @property
@@ -161,7 +153,7 @@ def unpack_grids(grids: Tensor, fine: Tensor | None, scheme: qbackends.Scheme) -
     for name, words in zip(("scales", "offsets"), _halves(grids), strict=False):
         tensors[name] = words.view(torch.float32)
     if scheme.multipliers and fine is not None:
-        _, bits, zero = _MULTIPLIERS[scheme.multipliers]
+        bits, zero = _coding(scheme)
         for name, values in zip(("multipliers", "offset_multipliers"), _halves(fine), strict=False):
             tensors[name] = toolkit.pack(values + zero, bits)
     return tensors
@@ -171,9 +163,15 @@ def _hides_zeros(scheme: qbackends.Scheme) -> bool:
     return not (scheme.codebook or scheme.offsets or scheme.multipliers)
 
 
+def _coding(scheme: qbackends.Scheme) -> tuple[int, int]:
+    """The bits of a multiplier, and the code that stands for 0 if it is an integer."""
+    kind = toolkit.MULTIPLIERS[scheme.multipliers or ""]
+    return kind.bits, 0 if scheme.multipliers in _KINDS else kind.levels.index(0)
+
+
 def _multipliers(weight: qbackends.QuantWeight, packed: Tensor) -> Tensor:
     """uint8 [out, groups]: a small float's code, or an integer in two's complement."""
-    _, bits, zero = _MULTIPLIERS[weight.scheme.multipliers or ""]
+    bits, zero = _coding(weight.scheme)
     return toolkit.unpack(packed, bits, weight.scheme.groups(weight.in_features)) - zero
 
 

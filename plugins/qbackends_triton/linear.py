@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -67,6 +68,13 @@ class TritonLinear(qbackends.QuantLinear):
             self.register_buffer("levels", grids.new_tensor(levels, dtype=torch.float32))
         for name in _floats(spec.scheme):  # only the dtype, for unpack
             self.register_buffer(name, getattr(weight, name).new_zeros(1))
+        if Layout.of(spec).ragged and spec.device.type == "cuda":
+            warnings.warn(
+                f"The triton backend dequantizes {spec.scheme} for every call, which makes "
+                "decoding slow. Use a group size that is a multiple of 16.",
+                qbackends.QuantWarning,
+                stacklevel=1,
+            )
         prepared(self.key, spec.dtype)  # compiles every kernel now, so that no request waits
 
     @cached_property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ def price(
     schemes: Mapping[str, Sequence[Scheme]],
     data: Data,
     for_gptq: bool,
+    rounds_inputs: bool,
 ) -> dict[str, Prices]:
     """The prices of ``targets``, by name. If the caller gave no data, it makes some up.
 
@@ -50,11 +52,14 @@ def price(
     settings = [f"{target.name} {list(map(str, schemes[target.name]))}" for target in targets]
     settings += [] if data.keys else [f"made up {data.count} {data.length}"]
     settings += ["rounded"] if data.keys and not for_gptq else []
+    settings += [] if rounds_inputs else ["exact inputs"]
     journal = data.journal(model, chain(settings, (target.matrix() for target in targets)))
     found = distributed.from_first(lambda: journal.read_tensors("prices"))
     if found is None:
         with data.running(model), distributed.together():
             if measured := _measure(model, targets, data, for_gptq):
+                if not rounds_inputs:
+                    measured = [[replace(each, rounding=0) for each in some] for some in measured]
                 prices = list(_prices(targets, schemes, measured))
                 found = {
                     key: torch.cat([getattr(p, key) for p in prices]) for key in Prices._fields

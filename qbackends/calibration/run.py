@@ -25,7 +25,6 @@ from . import own_text, packed, temporary
 from .data import batches, sources
 from .data.batches import Batch
 from .journal import Journal, digest
-from .sequential import Scheduler
 
 SAMPLES = 64
 
@@ -125,6 +124,8 @@ def calibrate(
     the meta device is read with ``matrix()`` when the data reaches its block, and dropped
     afterwards. In a process group, every process must make this call.
     """
+    from .sequential import Scheduler  # only this needs greenlet
+
     data = data if isinstance(data, Data) else read(model, targets, data, **options)
     _warn_if_little(sum(distributed.gather(sum(each.tokens for each in data.samples))), targets)
     settings = [f"{target.name} {target.spec.scheme}" for target in targets]

@@ -85,7 +85,9 @@ class _Sums:
                 "in float16, load it in bfloat16 or float32; otherwise check the data for them."
             )
         # An input that this data leaves idle may not be idle in use.
-        columns = self.columns + hessian.DAMPING * self.columns.median()
+        columns = self.columns + hessian.DAMPING * self.columns[
+            self.columns > 0
+        ].median().nan_to_num(0)
         if isinstance(self.grams, Tensor):
             factored = [hessian.factor(gram, self.tokens) for gram in self.grams]
             columns = torch.cat([hessian.costs(h) * h.unit for h in factored])[: len(columns)]

@@ -20,10 +20,12 @@ from ..formats.own import OwnFormat
 from ..integrations import skeleton
 from ..interface import LayerSpec
 from ..methods import calls
-from ..model.budget import Budget
+from ..model.budget import Budget, as_counted
 from ..model.plan import float_reason, make_plan
 from ..model.request import FLOAT, Default, SchemeRequest, parse_embedding, parse_head, parse_scheme
 from ..model.size import SavedSize, check_format
+from ..nn.embedding import Embedding
+from ..nn.linear import Linear
 from ..scheme import Scheme
 from ..selection import Selector, layer_name
 from ..weight import FLOATS
@@ -116,9 +118,20 @@ class Job:
         budget = self.budget and replace(self.budget, dtype=stored if stored.itemsize < 4 else None)
         request = self.scheme, self._skip(source.model), self.head, self.data, options, self.table
         model = assemble(source, _storage(), *request, budget, self.method)
+        if self.format is registry.ONE_FILE:
+            _narrow_scales(model)
         if self.format is registry.UNQUANTIZED:  # only float32 holds every dequantized value
             return model.float()
         return model.to(stored) if computes else model
+
+
+def _narrow_scales(model: nn.Module) -> None:
+    """GGUF's scales are float16, below whose range those of an untrained row may lie."""
+    layers = (m.head if isinstance(m, Embedding) else m for m in model.modules())
+    for layer in [layer for layer in layers if isinstance(layer, Linear)]:
+        weight, dtype = layer.unpack(), layer.spec.dtype
+        if (narrow := as_counted(weight, dtype, registry.ONE_FILE)) is not weight:
+            layer._place(narrow, dtype)
 
 
 def outline(path: str, hub: Hub, ignore: Sequence[str]) -> tuple[nn.Module, torch.dtype]:

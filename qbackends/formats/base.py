@@ -107,7 +107,7 @@ class Format:
         raise NotImplementedError(f"{type(self).__name__} must implement decode.")
 
     def outputs(self, tensors: Tensors) -> int | None:
-        """A layer's outputs, if they can be told without its codes. Looking a tensor up reads it."""
+        """A layer's outputs, if its codes are not needed for that. Looking a tensor up reads it."""
         return None
 
     def check(self, settings: Settings) -> None:

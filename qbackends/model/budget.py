@@ -181,16 +181,17 @@ def spend(menus: Sequence[Menu], room: int, losses: Mapping[str, Sequence[float]
         menu.choose(list(menu.sizes)[index])
 
 
-def as_counted(weight: QuantWeight, dtype: torch.dtype) -> QuantWeight:
-    """``weight`` with scales as narrow as a budget counts them.
+def as_counted(weight: QuantWeight, dtype: torch.dtype, format: WritableFormat) -> QuantWeight:
+    """``weight`` with scales as narrow as a budget counts them, and as GGUF stores them.
 
     One group that is nearly zero, or huge, would otherwise put all of a layer's in float32.
     """
     usual = sizes.sample(weight.scheme, 1, weight.in_features, dtype).tensors()
+    kinds = [torch.float16, *[torch.bfloat16] * (format is not registry.ONE_FILE)]
     for name in ("scales", "offsets"):
         values = getattr(weight, name)
-        if values is not None and values.itemsize > usual[name].itemsize:
-            halves = (values.half(), values.bfloat16())
+        if values is not None and usual[name].itemsize == 2 and values.dtype not in kinds:
+            halves = map(values.to, kinds)
             nearest = min(halves, key=lambda half: float((half.float() - values).abs().max()))
             weight = replace(weight, **{name: nearest})
     return weight

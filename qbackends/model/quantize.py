@@ -15,6 +15,7 @@ from torch import nn
 from .. import integrations
 from ..decode.attach import attach
 from ..errors import UsageError
+from ..formats.own import OwnFormat
 from ..integrations import distributed
 from ..methods import calls
 from ..methods.base import Method
@@ -88,16 +89,18 @@ def quantize(
 
     def take(target: Target, method: Method) -> QuantWeight:
         weight = target.take_weight(method)
-        return weight if target.costs is None else as_counted(weight, target.spec.dtype)
+        if budget is None or target.costs is None:
+            return weight
+        return as_counted(weight, target.spec.dtype, budget.format)
 
     try:
         for names, experts in plan.experts:
             swap.replace(model, names, experts)
         if method.needs_data and pending:
-            from ..calibration.run import calibrate  # only calibration needs greenlet
+            from ..calibration import run
 
             read_floats({target.module for target in pending})
-            weights = calibrate(model, pending, method, data, **(options or {}))
+            weights = run.calibrate(model, pending, method, data, **(options or {}))
             for target in pending:
                 target.weight = weights.pop(target.name)
         for target in track(plan.targets, "Quantizing"):
@@ -140,12 +143,14 @@ def _spend(
     schemes = {target.name: list(menu.sizes) for menu in menus for target in menu.targets}
     if not (targets := [t for t in (*plan.targets, *plan.tables) if t.name in schemes]):
         return data
-    from ..calibration import pricing, run  # only calibration needs greenlet
-
     for target in targets:
         target.check(calls.find(calls.ROUNDING))
+    from ..calibration import pricing, run  # slow to import, and most calls have no use for them
+
     data = run.read(plan.model, [t for t in plan.targets if t.name in schemes], data, **options)
-    prices = pricing.price(plan.model, targets, schemes, data, method.needs_data)
+    # Other tools' formats are for GPUs, whose kernels do not round their inputs.
+    on_cpu = isinstance(budget.format, OwnFormat) and targets[0].spec.device.type == "cpu"
+    prices = pricing.price(plan.model, targets, schemes, data, method.needs_data, on_cpu)
     spend(menus, room, {name: price.losses.tolist() for name, price in prices.items()})
     for target in targets:
         target.costs = prices[target.name].costs

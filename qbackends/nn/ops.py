@@ -55,6 +55,10 @@ def matmul(kernel: QuantLinear, x: Tensor) -> Tensor:
             f"multiplies {x.dtype} inputs, slowly. Convert the model with .to({x.dtype}), or "
             f"autocast to {spec.dtype}."
         )
+    elif not x.is_cpu:
+        warn(
+            f"The backend {kernel.name!r} has no float64 kernel, so plain torch multiplies, slowly."
+        )
     return dense_matmul(x, kernel.unpack())
 
 
@@ -67,6 +71,12 @@ def input_gradient(kernel: QuantLinear, grad: Tensor) -> Tensor:
                 found = kernel.input_gradient(grad.contiguous())
         except Exception as error:
             _report(kernel, error, "in a backward pass")
+    has_none = type(kernel).input_gradient is QuantLinear.input_gradient
+    if has_none and not grad.is_cpu and kernel.name != "reference":  # which has warned already
+        warn(
+            f"The backend {kernel.name!r} has no backward pass, so plain torch computes gradients, "
+            "slowly. For training, use a backend that has one, such as 'triton'."
+        )
     return dense_gradient(grad, kernel.unpack()) if found is None else found
 
 

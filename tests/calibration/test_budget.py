@@ -346,3 +346,18 @@ def test_two_processes_with_one_sample_between_them(folder, tmp_path):
     command("quantize", folder, tmp_path / "one", *options)
     one, two = (qbackends.report(qbackends.load(tmp_path / n)).plan for n in ("one", "two"))
     assert one == two
+
+
+@pytest.mark.parametrize("options", [("--size", "6.7 bits"), ("--scheme", "q4_k")])
+def test_untrained_rows_and_dead_neurons_do_not_stop_a_gguf_file(tmp_path, options):
+    model = gguf_models.float_model(num_hidden_layers=1)
+    model.model.layers[0].mlp.up_proj.weight.data[:160] = 0
+    model.model.layers[0].mlp.gate_proj.weight.data[-1] *= 1e-7
+    model.model.embed_tokens.weight.data[-1] *= 1e-20
+    model.save_pretrained(tmp_path / "float")
+    gguf_models.tokenizer().save_pretrained(tmp_path / "float")
+    command("quantize", tmp_path / "float", tmp_path / "m.gguf", *options)
+    for name, layer in qbackends.load(tmp_path / "m.gguf").model.layers[0].mlp.named_children():
+        if isinstance(layer, qbackends.Linear):
+            wanted = model.model.layers[0].mlp.get_submodule(name).weight
+            assert (layer.dequantize() - wanted).norm() < 0.2 * wanted.norm()

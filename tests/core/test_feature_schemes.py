@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qbackends
 from helpers import distance, logits, needs_transformers_5, statistics_of, tiny
 from qbackends import LayerSpec, Linear, Scheme, samples
-from qbackends.codebooks import CODEBOOKS
+from qbackends.codebooks import CODEBOOKS, MULTIPLIERS
 from qbackends.methods import rtn
 from qbackends.nn import slicing
 from qbackends_cpu import CpuLinear
@@ -148,3 +148,17 @@ def test_embedding_leaves_a_tied_table_to_the_head_and_positions_float():
         }
     for head, model in models.items():
         assert [row.scheme for row in qbackends.report(model).layers[:2]] == [head, None]
+
+
+@pytest.mark.parametrize("multipliers", MULTIPLIERS)
+@pytest.mark.parametrize("base", ["int4-g32-sym", "int4-g32-offset", "iq4-g32", "e2m1-g32"])
+@pytest.mark.parametrize("costs", [None, torch.ones(512), (torch.arange(512) > 99).float()])
+def test_every_kind_of_two_level_scale_rounds_well_or_is_refused(base, multipliers, costs):
+    matrix, scheme = torch.randn(8, 512), Scheme.parse(f"{base}-{multipliers}")
+    if scheme.offsets and multipliers == "e8m0":
+        with pytest.raises(qbackends.UsageError, match="too coarse"):
+            rtn.quantize(matrix, scheme, costs)
+    else:
+        assert (
+            rtn.quantize(matrix, scheme, costs).dequantize() - matrix
+        ).norm() < 0.2 * matrix.norm()

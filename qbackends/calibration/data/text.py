@@ -101,21 +101,19 @@ class Packer:
         text, self._separator = self._separator + text, "" if text.endswith("\n") else "\n\n"
         before, after = self._special_tokens
         body = max(1, self.length - len(before) - len(after))
-        ids = self._encode_start(text, self.room)
+        ids = self._encode_start(text, self.room * (1 + self.spreads))
         if self.spreads and len(ids) > 2 * self.room > 0:
-            spread = self._spread(text, math.ceil(self.room / self.length), body)
-            ids = spread + ids[len(spread) :]
+            count = math.ceil(self.room / self.length)
+            for start, end in pairwise(len(text) * part // count for part in range(count + 1)):
+                self._add_window(
+                    [*before, *self._encode_start(text[start:end], body)[:body], *after]
+                )
+            return
         ids = self._pending + ids
         end = len(ids) - len(ids) % body
         for start in range(0, end, body):
             self._add_window([*before, *ids[start : start + body], *after])
         self._pending = ids[end:]
-
-    def _spread(self, text: str, count: int, size: int) -> list[int]:
-        """The first ``size`` tokens of each of ``count`` equal parts of ``text``."""
-        ends = [len(text) * part // count for part in range(count + 1)]
-        parts = (text[start:end] for start, end in pairwise(ends))
-        return [token for part in parts for token in self._encode_start(part, size)[:size]]
 
     def add_chat(self, chat: Chat) -> None:
         """Add the windows of a chat, which shares none. With no chat template, it is plain text."""

@@ -12,6 +12,7 @@ from qbackends_methods import gptq
 from standin import FIRST, counting
 
 SCHEMES = ["int8", "int8-g32", "int4", "int4-g32-sym", "int3-g64", "int2-g32", "nf4", "fp4"]
+SCHEMES += ["q4_k", "iq4_xs", "nvfp4", "fp8"]
 
 
 def assert_same(weight, expected):
