@@ -56,9 +56,23 @@ class Option(NamedTuple):
 def allocate(menus: Sequence[Sequence[Option]], room: int) -> list[int]:
     """The index of one option from each menu, for a low total loss in at most ``room`` bytes.
 
-    All start at their smallest, which must fit. Then, for as long as one fits, it takes the upgrade
-    that removes the most loss for each byte.
+    Their smallest must fit. A greedy choice can leave no room for one large step, such as an output
+    layer's. So it is also made with the largest menu held to each option, and the best wins.
     """
+    if not menus:
+        return []
+    large = max(range(len(menus)), key=lambda item: max(menus[item]).nbytes)
+    spare = room - sum(min(menu).nbytes for menu in menus) + min(menus[large]).nbytes
+    found = [_greedy(menus, room)]
+    for index, option in enumerate(menus[large]):
+        if option.nbytes <= spare:
+            found.append(_greedy([*menus[:large], [option], *menus[large + 1 :]], room))
+            found[-1][large] = index
+    return min(found, key=lambda chosen: sum(m[i].loss for m, i in zip(menus, chosen, strict=True)))
+
+
+def _greedy(menus: Sequence[Sequence[Option]], room: int) -> list[int]:
+    """From the smallest options, take the upgrade that removes most loss a byte, while one fits."""
     chosen = [min(range(len(menu)), key=menu.__getitem__) for menu in menus]
     room -= sum(menu[index].nbytes for menu, index in zip(menus, chosen, strict=True))
     queue: list[tuple[float, int, int, int]] = []

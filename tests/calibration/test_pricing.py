@@ -73,3 +73,8 @@ def test_a_layer_whose_inputs_lose_much_in_8_bits_keeps_8_bit_weights(outlier, i
     model[0].weight.data[:, ::32] = 0
     qbackends.apply(model, size="6.2 bits", calibration=[x])
     assert (model[0].scheme.bits == 8) == is_wide
+
+
+def test_small_steps_do_not_crowd_out_a_large_one_that_gains_more():
+    head, layer = [Option(0, 9.0), Option(10, 0.0)], [Option(0, 1.0), Option(1, 0.0)]
+    assert allocate([layer, head, layer, layer], room=11) == [1, 1, 0, 0]
