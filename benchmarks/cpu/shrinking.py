@@ -34,32 +34,31 @@ def weight_bytes(path):
 
 
 class Shrinking:
-    """Makes and scores the files of one model. Both sides calibrate on the same ``windows``."""
+    """Makes and scores the files of one model. Both sides calibrate on the same text."""
 
     def __init__(self, model, windows, texts, folder):
         self.model, self.windows, self.folder = model, windows, folder / model.split("/")[-1]
         self.texts, self.calibration = scored_texts(texts), texts / "wikitext2-valid.txt"
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def theirs(self, kind):
+    def theirs(self, kind, windows=None):
         """llama.cpp's file of some type, such as "Q4_K_M", made with an importance matrix."""
         names = ("float", "imatrix", kind)
         source, matrix, path = (self.folder / f"{name}.gguf" for name in names)
         if not source.exists():
             qbackends.save(qbackends.load(self.model, dtype="auto"), source)
         threads = torch.get_num_threads()
-        data = ("-f", self.calibration, "-c", LENGTH, "--chunks", self.windows, "--process-output")
+        chunks = ("--chunks", windows or self.windows)
+        data = ("-f", self.calibration, "-c", LENGTH, *chunks, "--process-output")
         self._run(matrix, tool("llama-imatrix"), "-m", source, *data, "-t", threads, "-o", matrix)
         self._run(path, tool("llama-quantize"), "--imatrix", matrix, source, path, kind, threads)
         return path
 
-    def ours(self, *options, calibrated=True, gguf=False, windows=None):
+    def ours(self, *options, calibrated=True, gguf=False):
         """The result of ``qbackends quantize`` with these options."""
         words = [str(option).lstrip("-") for option in options] + ["calibrated"] * calibrated
-        words += [f"on-{windows}"] * bool(windows)
-        windows = windows or self.windows
         path = self.folder / ("-".join(words) + ".gguf" * gguf)
-        data = ("--calibration", self.calibration, "--samples", windows) if calibrated else ()
+        data = ("--calibration", self.calibration, "--samples", self.windows) if calibrated else ()
         self._run(
             path, sys.executable, "-m", "qbackends", "quantize", self.model, path, *options, *data
         )

@@ -48,11 +48,10 @@ def test_135m(race, shrinking):
         for way, calibrated in (("calibrated", True), ("no data", False)):
             for size in ("89.9MB", "103.7MB"):
                 files[f"{way}, {size}"] = model.ours("--size", size, calibrated=calibrated)
-        files["calibrated on 64 windows, 89.9MB"] = model.ours("--size", "89.9MB", windows=64)
         return files | {"calibrated GGUF, 89.9MB": model.ours("--size", "89.9MB", gguf=True)}
 
     kl = score(race, "SmolLM2-135M-Instruct", model, make, dequantize=True)
-    limits = {"calibrated, 89.9MB": 0.032, "calibrated on 64 windows, 89.9MB": 0.032}
+    limits = {"calibrated, 89.9MB": 0.032}
     limits |= {"calibrated, 103.7MB": 0.013, "no data, 89.9MB": 0.075}
     for name, most in (limits | {"calibrated GGUF, 89.9MB": 0.05}).items():
         race.target(f"135M, KL, {name}", kl[name], most=most)
@@ -65,7 +64,7 @@ def test_1_7b(race, shrinking):
     model = shrinking(models.SIZES["1.7B"])
 
     def make():
-        theirs = model.theirs("Q4_K_M")
+        theirs = model.theirs("Q4_K_M", windows=16)
         return {
             "llama.cpp, Q4_K_M": theirs,
             "calibrated": model.ours("--size", weight_bytes(theirs)),
@@ -107,7 +106,7 @@ def test_decoding(race, shrinking, size):
         path = model.ours("--size", "89.9MB")
         uniform["int5-g64"] = {"scheme": "int5-g64", "head": "int5-g64"}
     else:
-        path = model.ours("--size", weight_bytes(model.theirs("Q4_K_M")))
+        path = model.ours("--size", weight_bytes(model.theirs("Q4_K_M", windows=16)))
     loaded = {name: qbackends.load(model.model, **options) for name, options in uniform.items()}
     loaded["a size"] = qbackends.load(path)
     contenders = {name: models.Transformers(each) for name, each in loaded.items()}

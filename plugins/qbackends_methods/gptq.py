@@ -87,7 +87,7 @@ class _Solver:
             widest = grid.fit(groups.amin(2) * nonzero, groups.amax(2) * nonzero, scheme)
             self.floats = grid.storable(*widest, scheme, width)[2]
         self.ideal = ideal.T.clone(memory_format=torch.contiguous_format)
-        self.scales, self.zeros = ideal.new_empty(2, *nonzero.T.shape)
+        self.scales, self.zeros = ideal.new_empty(2, *nonzero.T.shape).unbind()
         self.choices = torch.empty_like(self.ideal)
         self.errors = torch.empty_like(self.ideal)
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CalibrationError, Error, describe
+from ..errors import CalibrationError
 from ..integrations import distributed
 from ..model.plan import Target
 from ..progress import track
 from . import temporary
+from .data.batches import blamed
 from .data.inputs import Inputs
 from .data.sources import MOST_TOKENS, too_many
 
@@ -93,18 +94,13 @@ def _generate(model: Any, prompts: Tensor, sampler: _Sampler) -> Tensor:
 
     # The model's own settings would stop at the end of a text, and bend its distribution.
     settings = GenerationConfig(max_length=sampler.draws.shape[1])
-    try:
-        with temporary.overridden([(vars(model), "generation_config", settings)]):
-            written: Tensor = model.generate(
-                input_ids=prompts,
-                attention_mask=torch.ones_like(prompts),
-                logits_processor=LogitsProcessorList([sampler]),
-            )
-    except (Error, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise CalibrationError(
-            f"The model cannot write its own calibration text ({describe(error)}). "
-            "Calibrate on data instead."
-        ) from error
+    with (
+        blamed("The model cannot write its own calibration text", "Calibrate on data instead."),
+        temporary.overridden([(vars(model), "generation_config", settings)]),
+    ):
+        written: Tensor = model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            logits_processor=LogitsProcessorList([sampler]),
+        )
     return written

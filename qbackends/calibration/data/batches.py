@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,15 +33,9 @@ class Batch:
         """Call ``model`` on a copy of the arguments, since it may write into them."""
         return model(*_copy(self.args, device), **_copy(self.kwargs, device))
 
-    @contextmanager
-    def blamed(self, problem: str, remedy: str) -> Iterator[None]:
-        """Turn a model's own error into a CalibrationError that describes this batch."""
-        try:
-            yield
-        except (Error, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise CalibrationError(f"{problem} ({self}): {describe(error)}. {remedy}") from error
+    def blamed(self, problem: str, remedy: str) -> AbstractContextManager[None]:
+        """``blamed``, with a description of this batch."""
+        return blamed(f"{problem} ({self})", remedy)
 
     @property
     def tokens(self) -> int:
@@ -62,6 +56,17 @@ class Batch:
             f"{key}: {value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else str(key)
             for key, value in self.items()
         )
+
+
+@contextmanager
+def blamed(problem: str, remedy: str) -> Iterator[None]:
+    """Turn a model's own error into a CalibrationError."""
+    try:
+        yield
+    except (Error, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CalibrationError(f"{problem}: {describe(error)}. {remedy}") from error
 
 
 def join(samples: Iterable[Batch], tokens: int = BATCH_TOKENS) -> list[Batch]:

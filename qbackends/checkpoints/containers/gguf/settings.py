@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ....errors import CheckpointError, warn
-from ....formats.gguf import ARCHITECTURES
+from ....formats.gguf import ARCHITECTURES, Gguf
 from ..base import COUNT_LIMIT
 from .header import Metadata
 
@@ -245,8 +245,9 @@ def _llama3(rope: dict[str, Any], divisors: Tensor) -> dict[str, Any] | None:
 
 def from_config(config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and the rotary tensors for a transformers config. They may say less than it."""
-    if (architecture := ARCHITECTURES.get(config.model_type)) is None:
-        raise CheckpointError(f"we write {', '.join(ARCHITECTURES)}, not {config.model_type!r}")
+    if cause := Gguf().family_refusal(config.model_type):
+        raise CheckpointError(cause)
+    architecture = ARCHITECTURES[config.model_type]
     own = {key: getattr(config, name) for key, name in _sizes(architecture).items()}
     tensors: dict[str, Tensor] = {}
     if architecture == "gpt2":
