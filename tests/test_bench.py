@@ -83,7 +83,8 @@ def test_a_bad_option_is_refused_before_any_work(tmp_path, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_same_cases_run_under_pytest_benchmark(tmp_path):
+def test_the_same_cases_run_under_pytest_benchmark(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # with it, nothing is timed
     suite = ("--pyargs", "qbackends_conformance.benchmarks", "-p", "qbackends_conformance.options")
     chosen = ("--backend", "cpu", "-k", "int4 and not rows")
     done = run_python("-m", "pytest", *suite, *chosen, f"--benchmark-json={tmp_path}/b.json")

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import qbackends
 from helpers import distance, layers, logits, tiny, token_ids
-from qbackends.methods import rtn
+from qbackends_methods import rounding
 
 
 def reasons(model):
@@ -162,13 +162,13 @@ def test_hooks_their_handles_and_the_training_flag_survive():
 def test_float_weights_are_freed_as_it_goes(monkeypatch):
     model = tiny()
     weights = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, nn.Linear)]
-    alive, quantize = [], rtn.quantize
+    alive, quantize = [], rounding.quantize
 
     def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
         return quantize(*arguments)
 
-    monkeypatch.setattr(rtn, "quantize", counting)
+    monkeypatch.setattr(rounding, "quantize", counting)
     qbackends.apply(model)
     assert alive == list(range(15, 0, -1))
 
@@ -224,7 +224,7 @@ def test_things_that_are_not_loaded_models_are_refused():
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_an_interrupted_call_leaves_a_usable_model_and_the_next_finishes(monkeypatch, family):
     settings = {"num_local_experts": 2}  # each token gets both, so rounding cannot reroute it
-    model, calls, quantize = tiny(family, **settings), iter(range(6)), rtn.quantize
+    model, calls, quantize = tiny(family, **settings), iter(range(6)), rounding.quantize
     expected = logits(model)
 
     def interrupted(*arguments):
@@ -233,7 +233,7 @@ def test_an_interrupted_call_leaves_a_usable_model_and_the_next_finishes(monkeyp
         return quantize(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(rtn, "quantize", interrupted)
+        patch.setattr(rounding, "quantize", interrupted)
         with pytest.raises(KeyboardInterrupt):
             qbackends.apply(model)
     assert len(layers(model)) == 6
