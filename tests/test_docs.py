@@ -43,6 +43,18 @@ def test_the_performance_page_is_its_template_with_the_stored_figures(monkeypatc
     assert written == page.render(ROOT / "docs/performance"), "run: python -m benchmarks.cpu.page"
 
 
+def test_budgets_from_another_machine_leave_the_speed_figures_alone(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.cpu import page
+
+    path = tmp_path / "figures.json"
+    monkeypatch.setattr(page, "setup", lambda: "first")
+    page.store(path, {"test_chat::a": 1, "test_budget::a": 2, "test_budget::b": 3})
+    monkeypatch.setattr(page, "setup", lambda: "second")
+    assert page.store(path, {"test_budget::a": 4}) == {"test_chat::a": 1, "test_budget::a": 4}
+    assert page.store(path, {"test_chat::b": 5}) == {"test_chat::b": 5, "test_budget::a": 4}
+
+
 def test_ci_runs_the_readmes_test_command():
     command = (ROOT / ".ci/run").read_text().splitlines()[-1]
     assert command in (ROOT / "README.md").read_text().splitlines()

@@ -78,7 +78,7 @@ def render(folder):
     """The page's text, from the template and the figures that are stored in ``folder``."""
     saved = json.loads((folder / "figures.json").read_text())
     sections = by_section(saved["records"])
-    parts = {"setup": saved["setup"], "folder": folder.name, "losses": losses(sections)}
+    parts = saved["setups"] | {"folder": folder.name, "losses": losses(sections)}
     for name, found in sections.items():
         notes = dict.fromkeys(note for record in found for note in record["notes"])
         draw = tables.by_column if name in _BY_COLUMN else tables.figures
@@ -94,11 +94,20 @@ def render(folder):
 
 
 def store(path, records):
-    """Add ``records`` to the stored ones, which are kept only if they came from the same set-up."""
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    kept = saved["records"] if saved.get("setup") == setup() else {}
-    path.write_text(json.dumps({"setup": setup(), "records": kept | records}, indent=1) + "\n")
-    return kept | records
+    """Add ``records`` to the stored ones, and drop those that their new set-up would misdescribe.
+
+    The size budgets have a set-up of their own, since they take hours and are run apart.
+    """
+
+    def part(name):
+        return "budget_setup" if name.startswith("test_budget") else "setup"
+
+    saved = json.loads(path.read_text()) if path.exists() else {"setups": {}, "records": {}}
+    setups = saved["setups"] | dict.fromkeys(map(part, records), setup())
+    same = [name for name in saved["setups"] if saved["setups"][name] == setups[name]]
+    records = {k: v for k, v in saved["records"].items() if part(k) in same} | records
+    path.write_text(json.dumps({"setups": setups, "records": records}, indent=1) + "\n")
+    return records
 
 
 def setup():
