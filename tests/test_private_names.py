@@ -126,6 +126,8 @@ def test_each_private_name_still_exists(file):
         known = words_in("transformers") | words_in("accelerate") | RETIRED
     if file == "integrations/diffusers.py":
         known = words_in("diffusers") | known
+    if file == "integrations/foreign_layers.py":
+        known = words_in("bitsandbytes") | known
     if file == "integrations/decoding.py":
         known = known | names_in_torch()
     assert (foreign(TREES[file]) | overrides) - known == set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def _decode(tensors: Tensors, values: dict[str, Any], width: int) -> QuantWeight
 def _read(module: Any) -> QuantWeight:
     width = _first(module, "in_features", "infeatures")
     if _from(module, "bitsandbytes"):
-        return _decode(module.state_dict(), {}, width)
+        return _decode(_bitsandbytes_tensors(module), {}, width)
     if hasattr(module, "weight_bit_width"):
         width = module.weight.shape[1] * 8 // module.weight_bit_width
         return _decode(module.state_dict(), {"quantization_bit": module.weight_bit_width}, width)
@@ -90,6 +91,23 @@ def _read(module: Any) -> QuantWeight:
     if plain:
         return _decode(tensors, values, width)
     return _measure(module, tensors, values, width)
+
+
+def _bitsandbytes_tensors(module: Any) -> Tensors:
+    """A bitsandbytes layer's tensors, as its checkpoints have them.
+
+    On a CPU with AVX512-BF16, a 4-bit layer repacks itself at its first call. Its ``state_dict``
+    then changes the layer, and either rounds the scales again or leaves them transposed.
+    """
+    state: Any = getattr(module.weight, "quant_state", None)
+    if not getattr(state, "packing_format_for_cpu", False):
+        return dict(module.state_dict())
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as restore
+
+    state = copy.copy(state)
+    state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
+    codes, state = restore(module.weight.data, state)
+    return {"weight": codes} | {f"weight.{k}": t for k, t in state.as_dict(packed=True).items()}
 
 
 def _is_gptq_v1(module: Any) -> bool:

@@ -33,6 +33,8 @@ def test_bitsandbytes_layers_are_taken_over_exactly(tmp_path, settings, warm):
         expected = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
     if warm:
         logits(model)
+    # On a CPU with AVX512-BF16, bitsandbytes rounds its scales to bfloat16 at the first call.
+    is_rounded = warm and "load_in_4bit" in settings and bnb.functional.has_avx512bf16()
     with pytest.raises(qbackends.UsageError, match=r"another library.*apply\(model\) first"):
         qbackends.dequantize(model)
     with pytest.raises(qbackends.UsageError, match="another library"):
@@ -41,13 +43,32 @@ def test_bitsandbytes_layers_are_taken_over_exactly(tmp_path, settings, warm):
     assert len(layers(model)) == 14
     assert type(model.lm_head) is nn.Linear
     assert "adopted" in str(qbackends.report(model))
-    torch.testing.assert_close(model.model.layers[1].mlp.down_proj.dequantize(), expected)
+    limits = {"rtol": 2**-8, "atol": 0} if is_rounded else {}
+    torch.testing.assert_close(model.model.layers[1].mlp.down_proj.dequantize(), expected, **limits)
     assert distance(logits(model), logits(theirs)) < 0.05
     model.save_pretrained(tmp_path / "ours")
     assert torch.equal(logits(qbackends.load(tmp_path / "ours")), logits(model))
     model.dequantize().save_pretrained(tmp_path / "plain")
     assert "quant" not in (tmp_path / "plain/config.json").read_text()
     assert distance(logits(type(model).from_pretrained(tmp_path / "plain")), logits(theirs)) < 0.05
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_layer_that_bitsandbytes_repacked_is_read_exactly_and_left_alone(nested, storage):
+    layer = bnb.nn.LinearNF4(192, 64, compress_statistics=nested, quant_storage=storage).to("cpu")
+    plain = layer.weight.data.clone()
+    packed, state = bnb.functional._convert_weight_packed_for_cpu(plain, layer.weight.quant_state)
+    layer.weight.data, scales = packed.clone(), state.absmax.clone()
+    rounded = bnb.functional.QuantState(
+        scales.T.flatten().float(), state.shape, state.code, 64, "nf4", torch.float32
+    )
+    expected = bnb.functional.dequantize_4bit(plain, rounded)
+    model = qbackends.apply(nn.Sequential(layer))
+    torch.testing.assert_close(model[0].dequantize(), expected)
+    assert state.packing_format_for_cpu
+    assert torch.equal(layer.weight.data, packed)
+    assert torch.equal(state.absmax, scales)
 
 
 class MossLinear(nn.Module):
