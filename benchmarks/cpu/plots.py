@@ -18,7 +18,6 @@ SERIES = {
     "llama.cpp": ("llama.cpp, with an importance matrix", "#e08214", "o-"),
     "no data": ("qbackends, with no data", "#1769aa", ".:"),
     "calibrated": ("qbackends, calibrated", "#1769aa", "o-"),
-    "calibrated on 64 windows": ("qbackends, calibrated on twice the text", "#1769aa", "*"),
     "calibrated GGUF": ("qbackends, calibrated, as GGUF", "#2e8b57", "D"),
 }
 

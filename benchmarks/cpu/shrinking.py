@@ -4,6 +4,7 @@ They take hours to make, so each file and figure is kept in a folder, and made o
 """
 
 import json
+import random
 import subprocess
 import sys
 from functools import cached_property
@@ -41,15 +42,18 @@ class Shrinking:
         self.texts, self.calibration = scored_texts(texts), texts / "wikitext2-valid.txt"
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def theirs(self, kind, windows=None):
+    def theirs(self, kind):
         """llama.cpp's file of some type, such as "Q4_K_M", made with an importance matrix."""
         names = ("float", "imatrix", kind)
         source, matrix, path = (self.folder / f"{name}.gguf" for name in names)
         if not source.exists():
             qbackends.save(qbackends.load(self.model, dtype="auto"), source)
         threads = torch.get_num_threads()
-        chunks = ("--chunks", windows or self.windows)
-        data = ("-f", self.calibration, "-c", LENGTH, *chunks, "--process-output")
+        # It reads from the start, so this gives it text from all through the file, as we take.
+        paragraphs = self.calibration.read_bytes().splitlines(keepends=True)
+        random.Random(0).shuffle(paragraphs)
+        (text := self.folder / "shuffled.txt").write_bytes(b"".join(paragraphs))
+        data = ("-f", text, "-c", LENGTH, "--chunks", self.windows, "--process-output")
         self._run(matrix, tool("llama-imatrix"), "-m", source, *data, "-t", threads, "-o", matrix)
         self._run(path, tool("llama-quantize"), "--imatrix", matrix, source, path, kind, threads)
         return path

@@ -64,14 +64,14 @@ def test_1_7b(race, shrinking):
     model = shrinking(models.SIZES["1.7B"])
 
     def make():
-        theirs = model.theirs("Q4_K_M", windows=16)
+        theirs = model.theirs("Q4_K_M")
         return {
             "llama.cpp, Q4_K_M": theirs,
             "calibrated": model.ours("--size", weight_bytes(theirs)),
             "calibrated GGUF": model.ours("--size", weight_bytes(theirs), gguf=True),
         }
 
-    kl = score(race, "SmolLM2-1.7B-Instruct", model, make, ["wikitext"])
+    kl = score(race, "SmolLM2-1.7B-Instruct", model, make)
     for name in ("calibrated", "calibrated GGUF"):
         share = kl[name] / kl["llama.cpp, Q4_K_M"]
         race.target(f"1.7B, KL over Q4_K_M's, {name}", share, most=0.667)
@@ -106,7 +106,7 @@ def test_decoding(race, shrinking, size):
         path = model.ours("--size", "89.9MB")
         uniform["int5-g64"] = {"scheme": "int5-g64", "head": "int5-g64"}
     else:
-        path = model.ours("--size", weight_bytes(model.theirs("Q4_K_M", windows=16)))
+        path = model.ours("--size", weight_bytes(model.theirs("Q4_K_M")))
     loaded = {name: qbackends.load(model.model, **options) for name, options in uniform.items()}
     loaded["a size"] = qbackends.load(path)
     contenders = {name: models.Transformers(each) for name, each in loaded.items()}
