@@ -114,7 +114,7 @@ def quantize(
             print(f"{kinds} Weights on disk: {saving_text(checkpoint.nbytes, saved.nbytes)}.")
             if size is not None:
                 nbytes = saved.tensor_bytes
-                print(escape(f"The tensors take {bytes_text(nbytes)}, for a budget of {size}."))
+                print(escape(f"The tensors take {nbytes:,} bytes, for a budget of {size}."))
             print(escape(f"Wrote {out} in the format {written}."))
             if save_plan is not None:
                 _write_plan(save_plan, report(result).plan)

@@ -243,8 +243,9 @@ def test_a_dry_run_prints_the_size_that_is_saved(folder, tmp_path, options, monk
 
 def test_a_plan_can_be_saved_edited_and_passed_back(folder, tmp_path):
     first, second, file = tmp_path / "a", tmp_path / "b", tmp_path / "plan.json"
-    command("quantize", folder, first, "--size", "90kB", "--save-plan", file)
+    output = command("quantize", folder, first, "--size", "90kB", "--save-plan", file)
     assert 88_000 < on_disk(first) <= 90_000
+    assert f"take {on_disk(first):,} bytes, for a budget of 90kB" in output
     plan = json.loads(file.read_text())
     assert {"lm_head", "model.embed_tokens"} < plan.keys()
     plan |= {"lm_head": "int6-g32", "model.layers.0.mlp.up_proj": None}
