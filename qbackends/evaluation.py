@@ -132,7 +132,7 @@ def evaluate(
 
 
 def _score_text(model: nn.Module, reference: nn.Module | None, windows: list[Tensor]) -> Evaluation:
-    if reference is not None and not is_causal(reference):
+    if hasattr(reference, "can_generate") and not is_causal(reference):
         raise _not_the_original(f"The reference, a {type(reference).__name__}, continues no text")
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     losses = _Losses(model, reference)
@@ -141,7 +141,7 @@ def _score_text(model: nn.Module, reference: nn.Module | None, windows: list[Ten
         logits, exact = _logits(model, window), None
         if reference is not None:
             with losses.measuring(tokens):
-                exact = _logits(reference, window).to(logits.device)
+                exact = _reference_logits(reference, window).to(logits.device)
         sums += _score(logits, exact, window[0, 1:].to(logits.device))
         tokens += len(logits)
     loss, float_loss, kl, agreement = sums / tokens
@@ -243,6 +243,16 @@ def _logits(model: Any, window: Tensor) -> Tensor:
             "Choose a shorter length."
         ) from error
     return logits[0, :-1]
+
+
+def _reference_logits(reference: nn.Module, window: Tensor) -> Tensor:
+    """The reference may be any module that is called as the model is, such as a wrapper."""
+    try:
+        return _logits(reference, window)
+    except (AttributeError, TypeError) as error:
+        raise _not_the_original(
+            f"The reference, a {type(reference).__name__}, gives no logits ({describe(error)})"
+        ) from error
 
 
 def _score(logits: Tensor, exact: Tensor | None, targets: Tensor) -> Tensor:

@@ -54,6 +54,23 @@ def test_models_that_cannot_be_compared_are_refused(tiny, tokens):
         evaluate(tiny("t5"), tokens(2))
     with pytest.raises(UsageError, match="vocabulary"):
         evaluate(tiny(), tokens(2), tiny(vocab_size=300))
+    with pytest.raises(UsageError, match="continues no text"):
+        evaluate(tiny(), tokens(2), tiny("t5"))
+    with pytest.raises(UsageError, match="a Linear, gives no logits"):
+        evaluate(tiny(), tokens(2), torch.nn.Linear(2, 2))
+
+
+def test_the_reference_may_be_a_plain_module_around_the_float_model(tiny, tokens):
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.device = inner, inner.device
+
+        def forward(self, **inputs):
+            return self.inner(**inputs)
+
+    model, ids = quantize(tiny()), tokens(2)
+    assert evaluate(model, ids, Wrapper(tiny())).kl == evaluate(model, ids, tiny()).kl > 0
 
 
 @pytest.fixture
