@@ -69,12 +69,15 @@ def test_1_7b(race, shrinking):
             "llama.cpp, Q4_K_M": theirs,
             "calibrated": model.ours("--size", weight_bytes(theirs)),
             "calibrated GGUF": model.ours("--size", weight_bytes(theirs), gguf=True),
+            "calibrated, 3.8 bits": model.ours("--size", "3.8bits"),
         }
 
     kl = score(race, "SmolLM2-1.7B-Instruct", model, make)
-    for name in ("calibrated", "calibrated GGUF"):
-        share = kl[name] / kl["llama.cpp, Q4_K_M"]
-        race.target(f"1.7B, KL over Q4_K_M's, {name}", share, most=0.667)
+    limits = {"calibrated": 0.667, "calibrated GGUF": 0.667, "calibrated, 3.8 bits": 1}
+    for name, most in limits.items():
+        race.target(
+            f"1.7B, KL over Q4_K_M's, {name}", kl[name] / kl["llama.cpp, Q4_K_M"], most=most
+        )
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-160m"])
